@@ -1,0 +1,95 @@
+"""What a row holds, stated once for slots, replay and batches.
+
+Row t has the observation o_t, the reward received on arriving at it, the action chosen after
+seeing it, and the posterior state (h, z). An episode of N actions fills N + 1 rows:
+
+- `is_first` marks a reset row, whose reward is 0;
+- `is_last` marks a final row, whose action is 0;
+- `is_terminal` marks a final row with no future. A time limit sets `is_last` alone.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from dreamer.config import RSSMConfig
+from dreamer.errors import DreamerError
+from dreamer.spaces import IMAGE_SIZE, Spaces
+
+OBSERVATION_KEYS = ("vector", "category", "image")
+LATENT_KEYS = ("h", "z")
+ALIGNMENT = 64
+
+
+class Column(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Layout = dict[str, Column]
+
+
+def observation_layout(spaces: Spaces) -> Layout:
+    columns = {
+        "vector": Column((spaces.vector_size,), torch.float32),
+        "category": Column((len(spaces.category_classes),), torch.int32),
+        "image": Column((IMAGE_SIZE, IMAGE_SIZE, spaces.image_channels), torch.uint8),
+    }
+    return {key: column for key, column in columns.items() if column.nbytes}
+
+
+def row_layout(spaces: Spaces, rssm: RSSMConfig) -> Layout:
+    flag = Column((), torch.bool)
+    return observation_layout(spaces) | {
+        "reward": Column((), torch.float32),
+        "action": Column((spaces.action_size,), torch.float32),
+        "is_first": flag,
+        "is_last": flag,
+        "is_terminal": flag,
+        "h": Column((rssm.recurrent,), torch.float32),
+        # Categorical latents are stored as class indices.
+        "z": Column((rssm.variables,), torch.float32 if rssm.latent == "gaussian" else torch.uint8),
+    }
+
+
+def block_bytes(layout: Layout, shape: tuple[int, ...]) -> int:
+    """Bytes that `allocate` needs for `shape` rows."""
+    return sum(_aligned(column.nbytes * math.prod(shape)) for column in layout.values())
+
+
+def allocate(layout: Layout, shape: tuple[int, ...], memory: Any = None) -> TensorDict:
+    """Zeroed rows of batch size `shape`, laid over the buffer `memory` if one is given."""
+    if memory is None:
+        memory = np.zeros(block_bytes(layout, shape), np.uint8)
+    columns, offset = {}, 0
+    for key, column in layout.items():
+        count = math.prod(shape + column.shape)
+        flat = torch.frombuffer(memory, dtype=column.dtype, count=count, offset=offset)
+        columns[key] = flat.view(shape + column.shape)
+        offset += _aligned(count * column.dtype.itemsize)
+    return TensorDict(columns, batch_size=shape)
+
+
+def numpy_views(rows: TensorDict | Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Arrays over the same memory, which are ten times faster to index than a TensorDict."""
+    views = {}
+    for key, value in rows.items():
+        if not isinstance(value, torch.Tensor):
+            raise DreamerError(
+                f"Field '{key}' is a {type(value).__name__}, not a tensor. "
+                "Convert it to a tensor or leave it out."
+            )
+        views[str(key)] = value.numpy()
+    return views
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
