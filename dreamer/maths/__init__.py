@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: distributions, two-hot coding, returns and optimisers."""

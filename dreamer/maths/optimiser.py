@@ -1,0 +1,84 @@
+"""Adam and LaProp with flat state, and a step that a tensor can veto.
+
+`torch.optim` has no LaProp, and cannot skip a step without asking the device first. With flat
+state a step is a dozen kernels, however many parameters there are.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dreamer.config import OptimiserConfig
+
+BETA1, BETA2 = 0.9, 0.999
+MIN_WEIGHT_NORM = 1e-3
+
+
+class Optimiser:
+    """Fill `gradients`, then call `clip` and `step`.
+
+    Adam clips the norm of the whole gradient to `config.clip`. LaProp clips each tensor's to
+    `config.clip` times the norm of its weights.
+    """
+
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], config: OptimiserConfig, lr: float
+    ) -> None:
+        self.parameters, self.config, self.lr = list(parameters), config, lr
+        size = sum(parameter.numel() for parameter in self.parameters)
+        self.gradient, self.momentum, self.square, self._change = (
+            self.parameters[0].new_zeros(size) for _ in range(4)
+        )
+        self.steps = self.gradient.new_zeros(())
+        self.gradients, self._changes = self._views(self.gradient), self._views(self._change)
+
+    @torch.no_grad()
+    def clip(self) -> Tensor:
+        """Clip the gradient in place, and return its norm beforehand."""
+        norm = torch.linalg.vector_norm(self.gradient)
+        if self.config.rule == "adam":
+            self.gradient *= (self.config.clip / norm).clamp(max=1)
+        else:
+            limits = self.config.clip * _norms(self.parameters).clamp(min=MIN_WEIGHT_NORM)
+            factors = (limits / _norms(self.gradients)).clamp(max=1)
+            torch._foreach_mul_(self.gradients, factors.unbind())
+        return norm
+
+    @torch.no_grad()
+    def step(self, apply: Tensor) -> None:
+        """Take a step if the boolean scalar `apply` is true; otherwise change nothing."""
+        config, taken = self.config, apply.float()
+        gradient = self.gradient.nan_to_num(0, 0, 0)
+        rate = self.lr * taken
+        if config.warmup:
+            rate = rate * (self.steps / config.warmup).clamp(max=1)
+        step = self.steps + 1
+        self.steps += taken
+        self.square.lerp_((gradient * taken).square(), (1 - BETA2) * taken)
+        root = (self.square / _debias(BETA2, step)).sqrt_().add_(config.epsilon)
+        if config.rule == "laprop":
+            self.momentum.lerp_(gradient * taken / root, (1 - BETA1) * taken)
+            direction = self.momentum
+        else:
+            self.momentum.lerp_(gradient, (1 - BETA1) * taken)
+            direction = self.momentum / root
+        torch.mul(direction, -rate / _debias(BETA1, step), out=self._change)
+        torch._foreach_add_(list(self.parameters), self._changes)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Live tensors: copy into them to restore."""
+        return {"momentum": self.momentum, "square": self.square, "steps": self.steps}
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([parameter.numel() for parameter in self.parameters])
+        return [part.view_as(p) for part, p in zip(parts, self.parameters, strict=True)]
+
+
+def _debias(beta: float, step: Tensor) -> Tensor:
+    """1 - beta^step, without the cancellation of that form."""
+    return -torch.expm1(step * torch.full_like(step, beta - 1).log1p())
+
+
+def _norms(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(list(tensors)))

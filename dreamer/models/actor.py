@@ -1,0 +1,112 @@
+"""The policy over continuous values and discrete choices."""
+
+import math
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamer.config import ActorConfig, LayerConfig
+from dreamer.maths.distributions import (
+    IndependentNormal,
+    OneHot,
+    TanhNormal,
+    fixed_scale,
+    gumbel_noise,
+    normal_noise,
+    one_hot,
+)
+from dreamer.models.layers import MLP, Linear
+from dreamer.spaces import Spaces
+
+SOFTPLUS_START = math.log(math.expm1(5.0))  # A softplus deviation starts near 5.
+
+
+class Decision(NamedTuple):
+    action: Tensor  # [..., A]
+    log_prob: Tensor  # [...], of the parts of the action that carry no gradient
+    entropy: Tensor  # [...]
+
+
+class Actor(nn.Module):
+    def __init__(
+        self, style: LayerConfig, config: ActorConfig, inputs: int, spaces: Spaces
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.continuous, self.classes = spaces.continuous_actions, spaces.action_classes
+        self.size = spaces.action_size
+        self.trunk = MLP(style, inputs, config.width, config.layers)
+        width, scale = self.trunk.outputs, config.init_scale
+        if self.continuous:
+            self.mean = Linear(style, width, self.continuous, scale)
+            self.deviation = Linear(style, width, self.continuous, scale)
+        self.choices = nn.ModuleList(Linear(style, width, n, scale) for n in self.classes)
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """[*shape, A]: normal for continuous values, then Gumbel for choices."""
+        normal = normal_noise((*shape, self.continuous), generator)
+        return torch.cat([normal, gumbel_noise((*shape, sum(self.classes)), generator)], -1)
+
+    def forward(self, features: Tensor, noise: Tensor, reparameterise: bool = False) -> Decision:
+        """Sample from features [..., F] with noise [..., A]. Zero noise gives the mode.
+
+        With `reparameterise`, continuous values carry a gradient and stay out of `log_prob`.
+        """
+        hidden = self.trunk(features)
+        normal, *gumbels = noise.split([self.continuous, *self.classes], -1)
+        parts = [self._continuous(hidden, normal, reparameterise)] if self.continuous else []
+        for linear, gumbel in zip(self.choices, gumbels, strict=True):
+            choice = OneHot(linear(hidden)[..., None, :])
+            chosen = choice.sample(gumbel[..., None, :]).detach()
+            parts.append(Decision(chosen[..., 0, :], choice.log_prob(chosen), choice.entropy()))
+        actions, log_probs, entropies = zip(*parts, strict=True)
+        return Decision(torch.cat(actions, -1), reduce(add, log_probs), reduce(add, entropies))
+
+    def sample(self, features: Tensor, noise: Tensor) -> Tensor:
+        """The action of `forward` alone, at half the cost."""
+        hidden = self.trunk(features)
+        normal, *gumbels = noise.split([self.continuous, *self.classes], -1)
+        parts = [self._distribution(hidden).sample(normal)] if self.continuous else []
+        for linear, gumbel in zip(self.choices, gumbels, strict=True):
+            parts.append(OneHot(linear(hidden)).sample(gumbel))
+        return torch.cat(parts, -1)
+
+    def explore(self, action: Tensor, generator: torch.Generator) -> Tensor:
+        """Add the recipe's exploration noise to the continuous values of `action` [N, A]."""
+        if not self.config.exploration_std:
+            return action
+        values, choices = action[:, : self.continuous], action[:, self.continuous :]
+        noisy = IndependentNormal(values, fixed_scale(self.config.exploration_std))
+        values = noisy.sample(normal_noise(tuple(values.shape), generator)).clamp(-1, 1)
+        return torch.cat([values, choices], -1)
+
+    def blind(self, noise: Tensor) -> Tensor:
+        """A uniformly random action from noise [N, A]; from zero noise, the middle action."""
+        normal, *gumbels = noise.split([self.continuous, *self.classes], -1)
+        choices = [one_hot(gumbel.argmax(-1), gumbel.shape[-1]) for gumbel in gumbels]
+        return torch.cat([torch.erf(normal / math.sqrt(2)), *choices], -1)
+
+    def _distribution(self, hidden: Tensor) -> TanhNormal | IndependentNormal:
+        config = self.config
+        mean = config.mean_bound * torch.tanh(self.mean(hidden).float() / config.mean_bound)
+        raw = self.deviation(hidden).float()
+        if config.deviation == "sigmoid":
+            std = config.min_std + (1 - config.min_std) * torch.sigmoid(raw + 2)
+        else:
+            std = config.min_std + F.softplus(raw + SOFTPLUS_START)
+        return TanhNormal(mean, std) if config.squash else IndependentNormal(mean, std)
+
+    def _continuous(self, hidden: Tensor, noise: Tensor, reparameterise: bool) -> Decision:
+        policy = self._distribution(hidden)
+        if isinstance(policy, TanhNormal):
+            entropy = -policy.log_prob_of_sample(noise)  # There is no closed form.
+        else:
+            entropy = policy.entropy()
+        action = policy.sample(noise)
+        if reparameterise:
+            return Decision(action, torch.zeros_like(entropy), entropy)
+        return Decision(action.detach(), policy.log_prob(action.detach()), entropy)

@@ -1,0 +1,129 @@
+"""Image encoders and decoders.
+
+An encoder maps [N, 64, 64, C] in [-0.5, 0.5] to [N, outputs]. A decoder maps a state to
+[N, 64, 64, C] in [0, 1].
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamer.config import GROUPS, ModelConfig
+from dreamer.models.layers import MLP, Activation, BlockLinear, Conv, Linear
+from dreamer.models.rssm import State
+
+GRID = 4  # Side of the coarsest feature map.
+PATCH = 4
+
+
+class Pool(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+
+
+class Double(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).flatten(3, 4).flatten(1, 2)
+
+
+class PatchEncoder(nn.Sequential):
+    """4x4 patches, then two stride-2 convolutions."""
+
+    def __init__(self, config: ModelConfig, channels: int) -> None:
+        style, d = config.layer, config.image.channels
+        super().__init__(Conv(style, channels, d, PATCH, PATCH), Activation(style, d))
+        for inputs, outputs in pairwise([d, 2 * d, 3 * d]):
+            self.extend([Conv(style, inputs, outputs, 4, 2, 1), Activation(style, outputs)])
+        self.extend([nn.Flatten(), MLP(style, GRID**2 * 3 * d, config.rssm.width)])
+        self.outputs = config.rssm.width
+
+
+class PatchDecoder(nn.Module):
+    def __init__(self, config: ModelConfig, channels: int, sizes: tuple[int, int]) -> None:
+        super().__init__()
+        style, d = config.layer, config.image.channels
+        self.grid = Linear(style, sum(sizes), GRID**2 * 3 * d)
+        self.stages = nn.Sequential(Activation(style, 3 * d))
+        for inputs, outputs in pairwise([3 * d, 2 * d, d]):
+            grow = Conv(style, inputs, outputs, 4, 2, 1, transposed=True)
+            self.stages.extend([grow, Activation(style, outputs)])
+        self.patches = Linear(style, d, PATCH**2 * channels, scale=0.1)
+
+    def forward(self, state: State) -> Tensor:
+        x = self.stages(self.grid(state.features()).unflatten(1, (GRID, GRID, -1)))
+        patches = self.patches(x).unflatten(3, (PATCH, PATCH, -1))
+        return patches.transpose(2, 3).flatten(3, 4).flatten(1, 2).float() + 0.5
+
+
+class PooledEncoder(nn.Sequential):
+    """DreamerV3's: four stages of 5x5 convolution and max-pooling."""
+
+    def __init__(self, config: ModelConfig, channels: int) -> None:
+        super().__init__()
+        style, d = config.layer, config.image.channels
+        for inputs, outputs in pairwise([channels, 2 * d, 3 * d, 4 * d, 4 * d]):
+            self.extend([Conv(style, inputs, outputs, 5, 1, 2), Pool(), Activation(style, outputs)])
+        self.append(nn.Flatten())
+        self.outputs = GRID**2 * 4 * d
+
+
+class PooledDecoder(nn.Module):
+    def __init__(self, config: ModelConfig, channels: int, sizes: tuple[int, int]) -> None:
+        super().__init__()
+        style, d, width = config.layer, config.image.channels, 2 * config.rssm.width
+        self.from_h = BlockLinear(style, sizes[0], GRID**2 * 4 * d)
+        self.from_z = nn.Sequential(
+            MLP(style, sizes[1], width), Linear(style, width, GRID**2 * 4 * d)
+        )
+        self.stages = nn.Sequential(Activation(style, 4 * d))
+        for inputs, outputs in pairwise([4 * d, 4 * d, 3 * d, 2 * d]):
+            self.stages.extend(
+                [Double(), Conv(style, inputs, outputs, 5, 1, 2), Activation(style, outputs)]
+            )
+        self.stages.extend([Double(), Conv(style, 2 * d, channels, 5, 1, 2)])
+
+    def forward(self, state: State) -> Tensor:
+        groups = self.from_h(state.h).unflatten(1, (GROUPS, GRID, GRID, -1))
+        grid = groups.permute(0, 2, 3, 1, 4).flatten(3)
+        return torch.sigmoid(self.stages(grid + self.from_z(state.z).view(grid.shape)).float())
+
+
+class StridedEncoder(nn.Sequential):
+    """Dreamer V1's: four unpadded stride-2 convolutions."""
+
+    def __init__(self, config: ModelConfig, channels: int) -> None:
+        super().__init__()
+        d = config.image.channels
+        for inputs, outputs in pairwise([channels, d, 2 * d, 4 * d, 8 * d]):
+            self.extend([Conv(config.layer, inputs, outputs, 4, 2), nn.ReLU()])
+        self.append(nn.Flatten())
+        self.outputs = 32 * d
+
+
+class StridedDecoder(nn.Module):
+    def __init__(self, config: ModelConfig, channels: int, sizes: tuple[int, int]) -> None:
+        super().__init__()
+        style, d = config.layer, config.image.channels
+        self.point = Linear(style, sum(sizes), 32 * d)
+        self.stages = nn.Sequential(
+            Conv(style, 32 * d, 4 * d, 5, 2, transposed=True),
+            nn.ReLU(),
+            Conv(style, 4 * d, 2 * d, 5, 2, transposed=True),
+            nn.ReLU(),
+            Conv(style, 2 * d, d, 6, 2, transposed=True),
+            nn.ReLU(),
+            Conv(style, d, channels, 6, 2, transposed=True),
+        )
+
+    def forward(self, state: State) -> Tensor:
+        return self.stages(self.point(state.features())[:, None, None]).float() + 0.5
+
+
+IMAGE_ENCODERS: dict[str, type[PatchEncoder | PooledEncoder | StridedEncoder]] = {
+    "patch": PatchEncoder,
+    "pooled": PooledEncoder,
+    "strided": StridedEncoder,
+}
+IMAGE_DECODERS = {"patch": PatchDecoder, "pooled": PooledDecoder, "strided": StridedDecoder}
