@@ -1,0 +1,130 @@
+"""Steps the objective. Nothing in an update waits for the device."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamer.config import LearnerConfig, ModelConfig
+from dreamer.devices import Placement
+from dreamer.learning.objective import Compiler, Noise, Objective, Outcome
+from dreamer.learning.ranks import Ranks
+from dreamer.maths.optimiser import Optimiser
+from dreamer.models.agent import Agent
+from dreamer.profiling import span
+from dreamer.records import allocate, row_layout
+from dreamer.spaces import Spaces
+
+
+class Update(NamedTuple):
+    latents: dict[str, Tensor]  # [B, T, ...]
+    metrics: dict[str, Tensor]
+    skips_in_a_row: Tensor  # 0 if this update was applied.
+
+
+class Learner:
+    def __init__(
+        self,
+        model: ModelConfig,
+        config: LearnerConfig,
+        spaces: Spaces,
+        placement: Placement,
+        seed: int = 0,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.model, self.config, self.spaces, self.placement = model, config, spaces, placement
+        self.ranks, device = ranks or Ranks(), placement.device
+        torch.manual_seed(seed)
+        self.agent = agent = Agent(model, spaces, device)
+        for tensor in agent.state_dict().values():
+            self.ranks.copy_from_leader_(tensor)
+        rates = config.optimiser
+        self.optimisers = {
+            "model": Optimiser(agent.world_parameters(), rates, rates.model_lr),
+            "actor": Optimiser(agent.actor.parameters(), rates, rates.actor_lr),
+            "critic": Optimiser(agent.critic.parameters(), rates, rates.critic_lr),
+        }
+        self.parameters = [p for each in self.optimisers.values() for p in each.parameters]
+        self._gradients = [g for each in self.optimisers.values() for g in each.gradients]
+        self._critics = (list(agent.slow_critic.parameters()), list(agent.critic.parameters()))
+        self.skips = torch.zeros((), dtype=torch.int64, device=device)
+        self.skips_in_a_row = torch.zeros_like(self.skips)
+        self._seed = seed
+        self._generator = torch.Generator(device if device.type == "cuda" else "cpu")
+        self.use_compiler(None)
+
+    def use_compiler(self, compiler: Compiler | None) -> None:
+        standardise = self.model.vector.standardise
+        self.objective = Objective(
+            self.agent, self.config, standardise, self.ranks.gather, compiler
+        )
+        self.compiled = compiler is not None
+
+    def noise(self, update: int) -> Noise:
+        """The noise of the run's `update`-th update. It resumes on any device, having no state."""
+        seeds = np.random.SeedSequence([self._seed, self.ranks.index, update])
+        self._generator.manual_seed(int(seeds.generate_state(1)[0]))
+        return self.objective.noise(self.config.batch_size, self._generator)
+
+    def update(self, batch: Mapping[str, Tensor], noise: Noise) -> Update:
+        """One step on rows [B, window, ...]. If anything is not finite, nothing changes."""
+        outcome = self.backward(batch, noise)
+        with span("optimise"), torch.no_grad():
+            norms = {}
+            for name, optimiser in self.optimisers.items():
+                self.ranks.average_(optimiser.gradient)
+                norms[f"gradient_norm/{name}"] = optimiser.clip()
+            statistics = (value.sum() for value in outcome.statistics.values())
+            checked = [self.ranks.average_(outcome.total.clone()), *norms.values(), *statistics]
+            sound = torch.stack(checked).isfinite().all()
+            self._apply(outcome, sound)
+        return Update(outcome.latents, outcome.metrics | norms, self.skips_in_a_row)
+
+    def backward(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
+        """Leave the gradient in the optimisers, and change nothing else."""
+        with self.placement.autocast():
+            outcome = self.objective(batch, noise)
+        with span("backward"):
+            gradients = torch.autograd.grad(outcome.total, self.parameters, materialize_grads=True)
+            torch._foreach_copy_(self._gradients, gradients)
+        return outcome
+
+    def rehearse(self) -> None:
+        """Run the objective and its gradient once on a blank batch, to compile them."""
+        config, device = self.config, self.placement.device
+        rows = allocate(
+            row_layout(self.spaces, self.model.rssm), (config.batch_size, config.window)
+        )
+        self.objective.gather = Ranks().gather  # The other ranks compile when it suits them.
+        try:
+            self.backward(
+                {str(key): value.to(device) for key, value in rows.items()}, self.noise(0)
+            )
+        finally:
+            self.objective.gather = self.ranks.gather
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Live tensors."""
+        tensors = {f"agent.{key}": value for key, value in self.agent.state_dict().items()}
+        for name, optimiser in self.optimisers.items():
+            tensors |= {f"optimiser.{name}.{k}": v for k, v in optimiser.state_dict().items()}
+        return tensors | {"skips": self.skips}
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, live in self.state_dict().items():
+            live.copy_(tensors[key])
+
+    def _apply(self, outcome: Outcome, sound: Tensor) -> None:
+        for optimiser in self.optimisers.values():
+            optimiser.step(sound)
+        for name, value in outcome.statistics.items():
+            buffer = self.agent.get_buffer(name)
+            buffer.copy_(torch.where(sound, value, buffer))
+        if self.config.slow_critic_rate:
+            rate = self.config.slow_critic_rate * sound
+            for slow, current in zip(*self._critics, strict=True):
+                slow.lerp_(current, rate)
+        self.skips += ~sound
+        self.skips_in_a_row.copy_((self.skips_in_a_row + 1) * ~sound)

@@ -1,0 +1,81 @@
+"""The learners of one torchrun job. Alone, every operation here is the identity."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dreamer.errors import DreamerError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.index, self.count = 0, 1
+        self._host_group: Any = None
+
+    @classmethod
+    def join(cls, device: torch.device, timeout: float) -> "Ranks":
+        """Connect to the other ranks, if torchrun started any."""
+        ranks = cls()
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            limit = timedelta(seconds=timeout)
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=limit)
+            # Counters travel between hosts, so that agreeing on them never waits for a GPU.
+            ranks._host_group = dist.new_group(backend="gloo", timeout=limit)
+            ranks.index, ranks.count = dist.get_rank(), dist.get_world_size()
+        return ranks
+
+    @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.count
+        if self.count > 1:
+            with _explained():
+                dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """[N, ...] on each rank -> [count * N, ...]"""
+        if self.count == 1:
+            return tensor
+        parts = [tensor.new_empty(tensor.shape) for _ in range(self.count)]
+        with _explained():
+            dist.all_gather(parts, tensor.contiguous())
+        return torch.cat(parts)
+
+    def average_(self, tensor: Tensor) -> Tensor:
+        if self.count > 1:
+            with _explained():
+                dist.all_reduce(tensor)
+            tensor /= self.count
+        return tensor
+
+    def copy_from_leader_(self, tensor: Tensor) -> None:
+        if self.count > 1:
+            with _explained():
+                dist.broadcast(tensor, 0)
+
+    def close(self) -> None:
+        if self.count > 1:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise DreamerError(
+            "Another rank died or did not answer within rank_timeout. Launch the job again to "
+            f"resume from the last checkpoint. ({str(error).splitlines()[0]})"
+        ) from None

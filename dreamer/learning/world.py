@@ -1,0 +1,90 @@
+"""The world model's part of the objective. Time is the first axis throughout."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dreamer.config import LearnerConfig
+from dreamer.models.agent import Agent
+from dreamer.models.rssm import RSSM, State
+from dreamer.records import OBSERVATION_KEYS
+
+
+class Window(NamedTuple):
+    """The trained rows of a batch, [T, B, ...], and the state [B, ...] before them."""
+
+    start: State
+    observation: dict[str, Tensor]  # Flattened to [T * B, ...].
+    last_action: Tensor
+    reward: Tensor
+    is_first: Tensor
+    is_last: Tensor
+    is_terminal: Tensor
+
+
+def read_window(rssm: RSSM, batch: Mapping[str, Tensor], config: LearnerConfig) -> Window:
+    """Take the context from `batch` [B, config.window, ...] and align actions with arrivals."""
+    skipped = config.window - config.length
+
+    def trained(key: str) -> Tensor:
+        return batch[key][:, skipped:].transpose(0, 1).contiguous()
+
+    is_first, last_action = trained("is_first"), batch["action"][:, :-1].transpose(0, 1)
+    # A restart cuts an episode without marking its last row.
+    followed_by_reset = torch.cat([is_first[1:], torch.zeros_like(is_first[:1])])
+    if config.context == "state":
+        start = State(batch["h"][:, 0], rssm.latent.unpack(batch["z"][:, 0]))
+    else:
+        start = rssm.initial(is_first.shape[1])
+    if config.context == "none":
+        is_first = torch.cat([torch.ones_like(is_first[:1]), is_first[1:]])
+        last_action = torch.cat([torch.zeros_like(last_action[:1]), last_action])
+    return Window(
+        start,
+        {key: trained(key).flatten(0, 1) for key in OBSERVATION_KEYS if key in batch},
+        last_action.contiguous(),
+        trained("reward"),
+        is_first,
+        trained("is_last") | followed_by_reset,
+        trained("is_terminal"),
+    )
+
+
+def embed(agent: Agent, observation: dict[str, Tensor]) -> Tensor:
+    return agent.encoder(observation)
+
+
+def observe_step(
+    rssm: RSSM, features: Tensor, inputs: tuple[Tensor, ...]
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Features [B, F] and the arguments of `RSSM.observe` -> new features, posterior stats."""
+    state, stats = rssm.observe(rssm.split(features), *inputs)
+    return state.features(), (stats,)
+
+
+def world_losses(
+    agent: Agent, config: LearnerConfig, window: Window, features: Tensor, posterior: Tensor
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Unweighted losses [T, B], and the KL before its floor, from features and posterior stats."""
+    rssm, rows = agent.rssm, window.reward.shape
+    targets = agent.encoder.targets(window.observation)
+    errors = agent.decoder.losses(rssm.split(features.flatten(0, 1)), targets)
+    losses = {key: error.view(rows) for key, error in errors.items()}
+    losses["reward"] = agent.reward.loss(agent.reward(features), window.reward)
+    if agent.continuation is not None:
+        logit = agent.continuation(features)
+        losses["continuation"] = agent.continuation.loss(logit, window.is_terminal, config.discount)
+
+    def floored(kl: Tensor) -> Tensor:
+        return (kl.mean().expand(rows) if config.floor_after_mean else kl).clamp(
+            min=config.free_nats
+        )
+
+    # The recurrence used only the posterior, so the prior takes all steps at once.
+    prior = rssm.prior(rssm.split(features).h)
+    kl = rssm.latent.kl(posterior.detach(), prior)
+    losses["dynamics"] = floored(kl)
+    losses["representation"] = floored(rssm.latent.kl(posterior, prior.detach()))
+    return losses, kl.detach()

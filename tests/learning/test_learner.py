@@ -1,0 +1,103 @@
+import math
+
+import pytest
+import torch
+from support import (
+    MIXED_SPACES,
+    RECIPES,
+    assert_identical,
+    awaken,
+    make_learner,
+    python,
+    random_batch,
+    snapshot,
+)
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+
+from dreamer.learning.objective import Noise
+from dreamer.runs.files import read_tensors, write_tensors
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_resuming_from_a_file_is_bit_for_bit(recipe, tmp_path):
+    def run(learner, updates):
+        for update in updates:
+            learner.update(random_batch(learner, update), learner.noise(update))
+        return learner
+
+    straight = run(make_learner(f"recipe={recipe}"), range(6))
+    write_tensors(tmp_path / "state", run(make_learner(f"recipe={recipe}"), range(3)).state_dict())
+    resumed = awaken(make_learner(f"recipe={recipe}"))
+    resumed.load_state_dict(read_tensors(tmp_path / "state"))
+    assert_identical(snapshot(run(resumed, range(3, 6))), snapshot(straight))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("key", ["vector", "reward"])
+def test_an_update_that_is_not_finite_changes_nothing(recipe, key):
+    learner = make_learner(f"recipe={recipe}")
+    learner.update(random_batch(learner), learner.noise(0))
+    before, poisoned = snapshot(learner), random_batch(learner)
+    poisoned[key][1, 2] = math.nan
+    assert [int(learner.update(poisoned, learner.noise(1)).skips_in_a_row) for _ in range(2)] == [
+        1,
+        2,
+    ]
+    assert_identical(snapshot(learner), before | {"skips": torch.tensor(2)})
+    assert learner.update(random_batch(learner), learner.noise(1)).skips_in_a_row == 0
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_an_update_stays_on_its_device_and_never_waits_for_it(recipe):
+    template = make_learner(f"recipe={recipe}", spaces=MIXED_SPACES)
+    batch, noise, device = random_batch(template), template.noise(0), torch.device("meta")
+    with FakeTensorMode():
+        learner = make_learner(f"recipe={recipe}", spaces=MIXED_SPACES, device=device)
+
+        def there(tensor):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+
+        batch, noise = (
+            {key: there(value) for key, value in batch.items()},
+            Noise(*map(there, noise)),
+        )
+        update = learner.update(batch, noise)
+        results = update.latents | update.metrics | learner.state_dict()
+        assert {value.device for value in results.values()} == {device}
+        # The mode does notice both kinds of mistake.
+        with pytest.raises(DataDependentOutputException):
+            update.skips_in_a_row.item()
+        with pytest.raises(RuntimeError, match="device"):
+            learner.update(batch | {"reward": torch.zeros(batch["reward"].shape)}, noise)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_bfloat16_is_for_activations_only(recipe):
+    exact, rough = (
+        awaken(make_learner(f"recipe={recipe}", spaces=MIXED_SPACES, dtype=dtype))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    seen = []
+    rough.agent.reward.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    batch, noise = random_batch(exact), exact.noise(0)
+    losses = rough.backward(batch, noise).losses
+    expected, actual = (learner.update(batch, noise) for learner in (exact, rough))
+    assert set(seen) == {torch.bfloat16}
+    floats = [
+        *losses.values(),
+        actual.latents["h"],
+        *(v for k, v in rough.state_dict().items() if k != "skips"),
+    ]
+    assert {value.dtype for value in floats} == {torch.float32}
+    for name in ("loss/image", "loss/vector", "loss/reward"):
+        assert actual.metrics[name].item() == pytest.approx(expected.metrics[name].item(), rel=0.05)
+
+
+def test_learning_imports_without_the_rest_of_the_stack():
+    blocked = "dm_control mujoco hydra omegaconf wandb yaml psutil tqdm safetensors"
+    modules = "dreamer.learning.pipeline, dreamer.learning.compilation"
+    result = python(
+        "-c",
+        f"import sys; sys.modules.update(dict.fromkeys('{blocked}'.split())); import {modules}",
+    )
+    assert result.returncode == 0, result.stderr

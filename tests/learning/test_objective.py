@@ -1,0 +1,129 @@
+import pytest
+import torch
+import torch.distributions as D
+import torch.nn.functional as F
+from support import RECIPES, awaken, make_learner, random_batch
+from torch.testing import assert_close
+
+from dreamer.learning.behaviour import appraise
+from dreamer.learning.world import read_window
+from dreamer.models.rssm import State
+
+
+def parts_reached(learner, loss):
+    names, parameters = zip(
+        *((n, p) for n, p in learner.agent.named_parameters() if p.requires_grad), strict=True
+    )
+    gradients = torch.autograd.grad(
+        loss.mean(), parameters, retain_graph=True, materialize_grads=True
+    )
+    return {
+        name.partition(".")[0]
+        for name, gradient in zip(names, gradients, strict=True)
+        if gradient.any()
+    }
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_each_loss_moves_only_its_own_parts(recipe):
+    learner = awaken(make_learner(f"recipe={recipe}", "learner.entropy=0"))
+    losses = learner.objective(random_batch(learner), learner.noise(0)).losses
+    assert parts_reached(learner, losses["actor"]) == {"actor"}
+    assert parts_reached(learner, losses["critic"]) == {"critic"}
+    assert parts_reached(learner, losses["reward"]) == {"reward", "rssm", "encoder"}
+    if recipe == "v3":
+        assert parts_reached(learner, losses["replay_value"]) == {"critic", "rssm", "encoder"}
+
+
+def test_v1_losses_and_gradients_match_a_plain_restatement():
+    learner = awaken(make_learner("recipe=v1", "learner.free_nats=0.01", "learner.horizon=5"))
+    agent, rssm, batch, noise = (
+        learner.agent,
+        learner.agent.rssm,
+        random_batch(learner),
+        learner.noise(0),
+    )
+    batch["is_first"][:] = False
+    batch["action"].clamp_(-1, 1)
+
+    def gaussian(stats):
+        mean, raw = stats.chunk(2, -1)
+        return D.Independent(D.Normal(mean, F.softplus(raw) + 0.1), 1)
+
+    def draw(distribution, noise):
+        return distribution.mean + distribution.stddev * noise
+
+    (h, z), states, kls, errors = rssm.initial(4), [], [], []
+    for t in range(1, 5):
+        observation = {"vector": batch["vector"][:, t]}
+        h = rssm.cell(h, z, batch["action"][:, t - 1])
+        posterior = gaussian(rssm.posterior(torch.cat([h, agent.encoder(observation)], -1)))
+        z = draw(posterior, noise.posterior[t - 1])
+        states.append(torch.cat([h, z], -1))
+        kls.append(D.kl_divergence(posterior, gaussian(rssm.prior(h))))
+        error = agent.decoder(State(h, z))["vector"] - agent.encoder.targets(observation)["vector"]
+        errors.append(
+            error.square().sum(-1) + (agent.reward(states[-1])[:, 0] - batch["reward"][:, t]) ** 2
+        )
+    model_loss = 0.5 * torch.stack(errors).mean() + torch.stack(kls).mean()
+
+    state, imagined = torch.cat(states).detach(), []
+    for i in range(5):
+        hidden = agent.actor.trunk(state.detach())
+        std = F.softplus(agent.actor.deviation(hidden) + torch.tensor(5.0).expm1().log()) + 1e-4
+        action = torch.tanh(
+            5 * torch.tanh(agent.actor.mean(hidden) / 5) + std * noise.action[i].flatten(0, 1)
+        )
+        h = rssm.cell(*rssm.split(state), action)
+        state = torch.cat([h, draw(gaussian(rssm.prior(h)), noise.prior[i].flatten(0, 1))], -1)
+        imagined.append(state)
+    value, actor_loss, critic_loss = [agent.critic(s)[:, 0] for s in imagined], 0, 0
+    future = value[4]
+    for i in (3, 2, 1, 0):
+        future = agent.reward(imagined[i])[:, 0] + 0.99 * (0.05 * value[i + 1] + 0.95 * future)
+        actor_loss -= 0.99**i * future.mean() / 4
+        critic_loss += 0.99**i * 0.5 * (value[i] - future.detach()).square().mean() / 4
+
+    outcome = learner.backward(batch, noise)
+    assert_close(outcome.losses["actor"].mean(), actor_loss)
+    for name, loss in (("model", model_loss), ("actor", actor_loss), ("critic", critic_loss)):
+        optimiser = learner.optimisers[name]
+        expected = torch.autograd.grad(loss, optimiser.parameters, retain_graph=True)
+        assert_close(optimiser.gradients, list(expected), rtol=1e-3, atol=1e-6)
+
+
+def test_v1_floors_the_mean_kl_and_v3_each_row():
+    for recipe, floors_rows in (("v1", False), ("v3", True)):
+        free = awaken(
+            make_learner(
+                f"recipe={recipe}", "learner.free_nats=0", "learner.floor_after_mean=false"
+            )
+        )
+        kl = free.objective(random_batch(free), free.noise(0)).losses["dynamics"]
+        floor = 0.99 * kl.mean().item()
+        learner = awaken(make_learner(f"recipe={recipe}", f"learner.free_nats={floor:.9f}"))
+        floored = learner.objective(random_batch(learner), learner.noise(0)).losses["dynamics"]
+        assert kl.min() < floor
+        assert_close(floored.mean(), kl.clamp(min=floor).mean() if floors_rows else kl.mean())
+
+
+@pytest.mark.parametrize(("recipe", "c"), [("v3", 0.9), ("fast", 0.45)])
+def test_weights_start_with_the_first_continuation_and_discount_once(recipe, c):
+    learner = make_learner(f"recipe={recipe}", "learner.discount=0.5")
+    agent, output = learner.agent, learner.agent.continuation[1]
+    output.weight.data.zero_()
+    output.bias.data.fill_(torch.tensor(0.9).logit())
+    weight = appraise(
+        agent, agent, learner.config, torch.randn(3, 1, agent.rssm.feature_size)
+    ).weight
+    assert weight.flatten().tolist() == pytest.approx([c, c * c])
+
+
+def test_a_row_before_a_reset_is_last_and_without_context_the_first_is_a_reset():
+    learner = make_learner("learner.context=none")
+    batch = random_batch(learner)
+    batch["is_first"][1, 2] = True
+    window = read_window(learner.agent.rssm, batch, learner.config)
+    assert window.is_last[:, 1].tolist() == [False, True, False, False]
+    assert window.is_first[:, 1].tolist() == [True, False, True, False]
+    assert_close(window.last_action[1:, 1], batch["action"][1, :-1])
