@@ -1,0 +1,1 @@
+"""Storing rows and drawing windows of them."""
