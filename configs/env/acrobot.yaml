@@ -1,0 +1,2 @@
+domain: acrobot
+task: swingup

@@ -1,0 +1,2 @@
+domain: ball_in_cup
+task: catch

@@ -1,0 +1,2 @@
+domain: cartpole
+task: swingup

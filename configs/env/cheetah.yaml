@@ -1,0 +1,2 @@
+domain: cheetah
+task: run

@@ -1,0 +1,2 @@
+# Any dm_control task: set env.domain and env.task.
+suite: dmc

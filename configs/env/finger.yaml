@@ -1,0 +1,2 @@
+domain: finger
+task: spin

@@ -1,0 +1,2 @@
+domain: fish
+task: swim

@@ -1,0 +1,3 @@
+# Any Gymnasium environment: set env.id.
+suite: gym
+action_repeat: 1

@@ -1,0 +1,2 @@
+domain: hopper
+task: hop

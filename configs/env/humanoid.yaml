@@ -1,0 +1,2 @@
+domain: humanoid
+task: walk

@@ -1,0 +1,2 @@
+domain: pendulum
+task: swingup

@@ -1,0 +1,2 @@
+domain: point_mass
+task: easy

@@ -1,0 +1,3 @@
+domain: quadruped
+task: walk
+camera: 2

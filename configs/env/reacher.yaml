@@ -1,0 +1,2 @@
+domain: reacher
+task: easy

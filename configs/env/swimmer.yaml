@@ -1,0 +1,2 @@
+domain: swimmer
+task: swimmer6

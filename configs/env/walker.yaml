@@ -1,0 +1,2 @@
+domain: walker
+task: walk

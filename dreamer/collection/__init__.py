@@ -1,0 +1,1 @@
+"""Stepping environments with the current policy, here or in other processes."""

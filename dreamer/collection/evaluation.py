@@ -1,0 +1,166 @@
+"""Whole episodes played for their score, outside of replay."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from multiprocessing.connection import Connection
+
+import numpy as np
+import torch
+
+from dreamer.collection.stepper import Episode
+from dreamer.config import Config
+from dreamer.devices import configure_process
+from dreamer.envs.codec import Codec, pick
+from dreamer.envs.protocol import Environment, make_environment
+from dreamer.models.acting import Acting
+from dreamer.models.agent import Controller
+from dreamer.processes import Child, Failure, map_file, shared_file
+from dreamer.records import allocate, numpy_views, observation_layout
+from dreamer.spaces import Spaces
+
+log = logging.getLogger(__name__)
+
+BATCH = 10
+SEED_DOMAIN = 0xE7A1  # Keeps evaluation's seeds apart from collection's.
+
+
+def play_episodes(
+    config: Config,
+    spaces: Spaces,
+    controller: Controller,
+    episodes: int,
+    seed: int,
+    on_step: Callable[[Environment], None] = lambda env: None,
+    video: bool = False,
+) -> list[Episode]:
+    """`on_step` sees the first environment of a batch after each of the batch's steps."""
+    codec, played = Codec(spaces), []
+    seeds = np.random.SeedSequence([SEED_DOMAIN, seed]).generate_state(episodes).tolist()
+    for start in range(0, episodes, BATCH):
+        with ExitStack() as stack:
+            envs = [
+                stack.enter_context(closing(make_environment(config.env, env_seed, video)))
+                for env_seed in seeds[start : start + BATCH]
+            ]
+            acting = Acting(controller, len(envs), seeds[start])
+            played += _play(config, codec, acting, envs, on_step)
+    return played
+
+
+def _play(
+    config: Config,
+    codec: Codec,
+    acting: Acting,
+    envs: list[Environment],
+    on_step: Callable[[Environment], None],
+) -> list[Episode]:
+    observation = dict(allocate(observation_layout(codec.spaces), (len(envs),)).items())
+    columns, running = numpy_views(observation), dict(enumerate(envs))
+    totals, lengths = [0.0] * len(envs), [0] * len(envs)
+    for index, env in running.items():
+        codec.write(env.reset(), columns, index)
+    for step in range(config.eval.max_steps):
+        is_first = torch.full((len(envs),), step == 0)
+        action = acting(observation, is_first, config.model.actor.evaluation)
+        actions = codec.actions(action.numpy())
+        for index, env in list(running.items()):
+            if not action[index].isfinite().all():
+                raise FloatingPointError(
+                    "An observation, and so the policy's output, is not finite."
+                )
+            transition = env.step(pick(actions, index))
+            codec.write(transition.observation, columns, index)
+            totals[index] += float(transition.reward)
+            lengths[index] += 1
+            if transition.is_last:
+                del running[index]
+        on_step(envs[0])
+        if not running:
+            break
+    return list(map(Episode, totals, lengths))
+
+
+class Evaluator:
+    """Evaluates beside training, in a process of its own; with `collector=inline`, on the spot.
+
+    A failed evaluation is reported and skipped: it must not cost the run.
+    """
+
+    def __init__(self, config: Config, spaces: Spaces) -> None:
+        self._config, self._spaces = config, spaces
+        self._child: Child | None = None
+        self._heard_at = 0.0
+        self._result: list[Episode] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._child is not None
+
+    def start(self, weights: torch.Tensor) -> None:
+        if self._config.collector.kind == "inline":
+            try:
+                self._result = _evaluate(self._config, self._spaces, weights)
+            except Exception as error:
+                log.warning("Evaluation failed. %s: %s", type(error).__name__, error)
+            return
+        fd = shared_file(weights.nbytes)
+        torch.frombuffer(map_file(fd), dtype=torch.float32).copy_(weights)
+        self._child = Child(
+            "dreamer.collection.evaluation:_work", self._config, self._spaces, fd, fds=[fd]
+        )
+        os.close(fd)
+        self._heard_at = time.monotonic()
+
+    def result(self, timeout: float = 0.0) -> list[Episode] | None:
+        """The episodes of the last `start`, once."""
+        while self._child and (message := self._child.receive(timeout)) is not None:
+            self._heard_at = time.monotonic()
+            if isinstance(message, Failure):
+                log.warning("Evaluation failed. %s", message.reason.splitlines()[-1])
+                self.close()
+            elif message:
+                self._result = message
+                self.close()
+        limits = self._config.collector
+        if (
+            self._child
+            and time.monotonic() - self._heard_at
+            > limits.handshake_timeout + limits.rollout_timeout
+        ):
+            log.warning("Evaluation hung, and was dropped.")
+            self.close()
+        result, self._result = self._result, None
+        return result
+
+    def close(self) -> None:
+        if self._child:
+            self._child.stop()
+            self._child = None
+
+
+def _evaluate(
+    config: Config,
+    spaces: Spaces,
+    weights: torch.Tensor,
+    on_step: Callable[[Environment], None] = lambda env: None,
+) -> list[Episode]:
+    controller = Controller(config.model, spaces, torch.device("cpu"))
+    controller.load_flat(weights)
+    return play_episodes(config, spaces, controller, config.eval.episodes, config.seed, on_step)
+
+
+def _work(connection: Connection, config: Config, spaces: Spaces, fd: int) -> None:
+    configure_process(threads=1)
+    last_sign = time.monotonic()
+
+    def sign_of_life(_: Environment) -> None:
+        nonlocal last_sign
+        if time.monotonic() - last_sign > 1:
+            connection.send([])
+            last_sign = time.monotonic()
+
+    weights = torch.frombuffer(map_file(fd), dtype=torch.float32)
+    connection.send(_evaluate(config, spaces, weights, sign_of_life))

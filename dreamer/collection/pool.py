@@ -1,0 +1,85 @@
+"""Workers in processes on this machine, writing into shared slots."""
+
+import os
+import time
+from contextlib import closing
+from multiprocessing.connection import Connection, wait
+
+from tensordict import TensorDict
+
+from dreamer.collection.mailbox import Mailbox, open_boxes
+from dreamer.collection.protocol import SLOTS, Event, Job, Order, Ready, Rollout, Weights
+from dreamer.devices import configure_process
+from dreamer.processes import Child, Failure, map_file, shared_file
+from dreamer.records import allocate, block_bytes
+
+SHUTDOWN_SECONDS = 2.0
+
+
+class ProcessWorkers:
+    def __init__(self, weights_size: int) -> None:
+        self._mailbox = Mailbox(weights_size)
+        self.children: dict[int, Child] = {}
+        self._slots: dict[int, list[TensorDict]] = {}
+        self._boxes_in_use: dict[int, dict[int, int]] = {}  # By worker, then by serial.
+
+    def start(self, job: Job) -> None:
+        # New memory for each life of a worker, so that nothing half-written is ever read.
+        fd = shared_file(SLOTS * block_bytes(job.layout, job.slot_shape))
+        try:
+            self._slots[job.worker] = _open_slots(job, fd)
+            fds = (fd, self._mailbox.fd)
+            self.children[job.worker] = Child("dreamer.collection.pool:_work", job, *fds, fds=fds)
+        finally:
+            os.close(fd)
+        self._boxes_in_use[job.worker] = {}
+
+    def order(self, worker: int, order: Order, weights: Weights) -> None:
+        in_use = {box for boxes in self._boxes_in_use.values() for box in boxes.values()}
+        box, version = self._mailbox.publish(weights, in_use)
+        self._boxes_in_use[worker][order.serial] = box
+        self.children[worker].send((order, box, version))
+
+    def poll(self, timeout: float) -> list[Event]:
+        readable = wait([child.connection for child in self.children.values()], timeout)
+        events: list[Event] = []
+        for worker, child in self.children.items():
+            while child.connection in readable and (message := child.receive()) is not None:
+                if not isinstance(message, Ready | Failure):
+                    serial, summary = message
+                    del self._boxes_in_use[worker][serial]
+                    message = Rollout(serial, self._slots[worker][serial % SLOTS], summary)
+                events.append((worker, message))
+                if isinstance(message, Failure):
+                    break
+        return events
+
+    def kill(self, worker: int) -> None:
+        self.children.pop(worker).stop()
+        del self._boxes_in_use[worker]
+
+    def close(self) -> None:
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
+        for child in self.children.values():
+            child.send(None)
+        for child in self.children.values():
+            child.stop(grace=max(0, deadline - time.monotonic()))
+        self.children.clear()
+        os.close(self._mailbox.fd)
+
+
+def _open_slots(job: Job, fd: int) -> list[TensorDict]:
+    memory, size = map_file(fd), block_bytes(job.layout, job.slot_shape)
+    return [allocate(job.layout, job.slot_shape, memory[i * size :]) for i in range(SLOTS)]
+
+
+def _work(connection: Connection, job: Job, slots_fd: int, mailbox_fd: int) -> None:
+    configure_process(threads=1)
+    slots, boxes = _open_slots(job, slots_fd), open_boxes(mailbox_fd)
+    with closing(job.stepper()) as stepper:
+        for count, (order, box, version) in enumerate(iter(connection.recv, None)):
+            stepper.load(version, boxes[box])
+            if count == 0:
+                connection.send(Ready())
+            summary = stepper.fill(slots[order.serial % SLOTS], order.behaviour)
+            connection.send((order.serial, summary))

@@ -1,0 +1,86 @@
+"""What passes between the collector and its workers, wherever they run."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+from tensordict import TensorDict
+
+from dreamer.collection.stepper import Stepper, Summary
+from dreamer.config import Config
+from dreamer.devices import choose_device
+from dreamer.models.acting import Behaviour
+from dreamer.processes import Failure
+from dreamer.profiling import Trace
+from dreamer.records import Layout, row_layout
+from dreamer.spaces import Spaces
+
+SLOTS = 2  # Per worker: it fills one while the trainer reads the other.
+
+
+class Job(NamedTuple):
+    """All that a worker needs to start."""
+
+    config: Config
+    spaces: Spaces
+    worker: int
+    envs: int
+    seed: int
+    trace_path: Path | None
+
+    @property
+    def layout(self) -> Layout:
+        return row_layout(self.spaces, self.config.model.rssm)
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        return self.config.collector.rollout_length, self.envs
+
+    @property
+    def device_name(self) -> str:
+        devices = self.config.collector.devices
+        return devices[self.worker % len(devices)]
+
+    def stepper(self) -> Stepper:
+        device = choose_device(self.device_name, "collector.devices")
+        profile = self.config.profile
+        trace = Trace(self.trace_path, profile.warmup, profile.steps) if self.trace_path else None
+        return Stepper(self.config, self.spaces, self.envs, self.seed, device, trace)
+
+
+class Weights(NamedTuple):
+    version: int  # The number of updates behind them.
+    flat: torch.Tensor
+
+
+class Order(NamedTuple):
+    serial: int  # Never reused, so that a second delivery is recognised.
+    behaviour: Behaviour
+
+
+class Ready(NamedTuple):
+    """The handshake: the worker has its environments and its first weights."""
+
+
+class Rollout(NamedTuple):
+    serial: int
+    rows: TensorDict  # [steps, envs], valid until the worker's next order
+    summary: Summary
+
+
+Event = tuple[int, Ready | Rollout | Failure]  # With the worker's index.
+
+
+class Workers(Protocol):
+    """Where workers run. Each fills its orders in turn, and holds at most `SLOTS` of them."""
+
+    def start(self, job: Job) -> None: ...
+
+    def order(self, worker: int, order: Order, weights: Weights) -> None: ...
+
+    def poll(self, timeout: float) -> list[Event]:
+        """Everything that has arrived, after waiting up to `timeout` seconds for the first."""
+
+    def kill(self, worker: int) -> None: ...
+
+    def close(self) -> None: ...

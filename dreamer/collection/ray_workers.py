@@ -1,0 +1,175 @@
+"""Workers as Ray actors. Rollouts and weights travel through Ray's object store."""
+
+import importlib.util
+import os
+import secrets
+import signal
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from dreamer.collection.protocol import Event, Job, Order, Ready, Rollout, Weights
+from dreamer.collection.stepper import Summary
+from dreamer.config import Config
+from dreamer.devices import available_cores, configure_process
+from dreamer.errors import DreamerError, import_extra
+from dreamer.processes import Failure
+from dreamer.records import allocate, numpy_views
+
+OBJECT_STORE_BYTES = 2**30
+SHUTDOWN_SECONDS = 2.0
+
+
+class Actor:
+    """Started by a method, not by its constructor, so that errors come back as they were raised."""
+
+    def start(self, job: Job) -> Ready:
+        configure_process(threads=1)
+        self._stepper, self._slot = job.stepper(), allocate(job.layout, job.slot_shape)
+        return Ready()
+
+    def fill(
+        self, order: Order, version: int, flat: np.ndarray
+    ) -> tuple[int, dict[str, np.ndarray], Summary]:
+        if version != self._stepper.version:
+            self._stepper.load(version, torch.tensor(flat))
+        summary = self._stepper.fill(self._slot, order.behaviour)
+        # Copies: Ray may still be sending these when the next call starts on the slot.
+        return (
+            order.serial,
+            {key: view.copy() for key, view in numpy_views(self._slot).items()},
+            summary,
+        )
+
+    def close(self) -> None:
+        self._stepper.close()
+
+
+class RayWorkers:
+    def __init__(self, config: Config) -> None:
+        self._ray, self._config = _connect(config), config.collector
+        self._actors: dict[int, Any] = {}
+        self._calls: dict[Any, int] = {}  # Open calls, oldest first, and their workers.
+        self._weights: tuple[int, Any] = (-1, None)
+
+    def start(self, job: Job) -> None:
+        on_gpu = job.device_name.startswith("cuda")
+        options = {
+            "num_cpus": self._config.cpus,
+            "num_gpus": int(on_gpu),
+            "scheduling_strategy": "SPREAD",
+        }
+        self._actors[job.worker] = actor = self._ray.remote(Actor).options(**options).remote()
+        self._calls[actor.start.remote(job)] = job.worker
+
+    def order(self, worker: int, order: Order, weights: Weights) -> None:
+        if weights.version != self._weights[0]:  # Stored objects never change, so none is torn.
+            self._weights = (weights.version, self._ray.put(weights.flat.numpy().copy()))
+        self._calls[self._actors[worker].fill.remote(order, *self._weights)] = worker
+
+    def poll(self, timeout: float) -> list[Event]:
+        calls = list(self._calls)
+        if not calls or not self._ray.wait(calls, timeout=timeout)[0]:
+            return []
+        finished = set(self._ray.wait(calls, num_returns=len(calls), timeout=0)[0])
+        events, held_up = [], set()
+        for call in calls:
+            # A large result can arrive after a later one, and a stream must stay in order.
+            if call not in finished or self._calls[call] in held_up:
+                held_up.add(self._calls[call])
+                continue
+            worker, event = self._calls.pop(call), self._result(call)
+            events.append((worker, event))
+            if isinstance(event, Failure):
+                held_up.add(worker)
+        return events
+
+    def kill(self, worker: int) -> None:
+        self._ray.kill(self._actors.pop(worker))
+        self._calls = {call: owner for call, owner in self._calls.items() if owner != worker}
+
+    def close(self) -> None:
+        if calls := [actor.close.remote() for actor in self._actors.values()]:
+            self._ray.wait(calls, num_returns=len(calls), timeout=SHUTDOWN_SECONDS)
+        self._ray.shutdown()
+
+    def _result(self, call: Any) -> Ready | Rollout | Failure:
+        errors = self._ray.exceptions
+        try:
+            result = self._ray.get(call)
+        except errors.RayTaskError as error:
+            fatal = isinstance(error.cause, DreamerError)
+            return Failure(str(error.cause) if fatal else error.traceback_str.rstrip(), fatal)
+        except errors.RayError as error:
+            return Failure(f"Ray lost it ({type(error).__name__}).")
+        if isinstance(result, Ready):
+            return result
+        serial, columns, summary = result
+        rows = {key: torch.tensor(column) for key, column in columns.items()}
+        return Rollout(serial, TensorDict(rows, batch_size=rows["reward"].shape), summary)
+
+
+@contextmanager
+def local_ray() -> Iterator[Any]:
+    """The `ray` module, set up so that what it starts stays on this machine."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = (
+        "0"  # Or Ray swaps 127.0.0.1 for a LAN address.
+    )
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_AUTH_MODE"] = "token"
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    ray = import_extra("ray", "ray")
+    # The API server probes cloud metadata addresses, even with dashboard and statistics off.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        yield ray
+
+
+def _connect(config: Config) -> Any:
+    address, handler = config.collector.address, signal.getsignal(signal.SIGTERM)
+    options = {
+        "runtime_env": {"py_modules": _user_modules(config.env.id)},
+        "logging_level": "error",
+    }
+    try:
+        if address is None:
+            with local_ray() as ray:
+                ray.init(
+                    "local",
+                    _node_ip_address="127.0.0.1",
+                    include_dashboard=False,
+                    num_cpus=max(
+                        available_cores(),
+                        round(config.collector.cpus * config.collector.workers + 0.5),
+                    ),
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    **options,
+                )
+            return ray
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        ray = import_extra("ray", "ray")
+        try:
+            ray.init(address, **options)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise DreamerError(
+                f"Cannot join Ray at collector.address={address}: {' '.join(str(error).split())}"
+            ) from None
+        return ray
+    finally:
+        signal.signal(signal.SIGTERM, handler)  # `ray.init` replaces it.
+
+
+def _user_modules(env_id: str | None) -> list[str]:
+    """The file or package named in `module:Name-v0`, unless it is an installed one."""
+    module = (env_id or "").rpartition(":")[0].partition(".")[0]
+    spec = importlib.util.find_spec(module) if module else None
+    if spec is None:
+        return []
+    path = next(iter(spec.submodule_search_locations or [str(spec.origin)]))
+    return [] if Path(path).is_relative_to(sysconfig.get_path("purelib")) else [path]

@@ -1,0 +1,1 @@
+"""dm_control and Gymnasium behind one protocol."""

@@ -1,0 +1,103 @@
+"""The DeepMind Control Suite."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from dreamer.config import EnvConfig
+from dreamer.envs import routing
+from dreamer.envs.protocol import Transition
+from dreamer.envs.rendering import select_backend
+from dreamer.errors import DreamerError, suggest
+from dreamer.spaces import IMAGE_SIZE, Field, Spaces
+
+VIDEO_SIZE = 256
+
+
+class ControlSuite:
+    def __init__(self, config: EnvConfig, seed: int, video: bool = False) -> None:
+        self._config = config
+        # quadruped-escape uploads its terrain to a GL context.
+        select_backend(needed=video or config.obs == "pixels" or config.name == "quadruped-escape")
+        self._env = _load(config, seed)
+        self._cameras: dict[int, Any] = {}
+        self.seconds_per_step = self._env.control_timestep() * config.action_repeat
+        if config.camera >= self._env.physics.model.ncam and (video or config.obs == "pixels"):
+            raise DreamerError(
+                f"env.camera must be below {self._env.physics.model.ncam} for {config.domain}."
+            )
+        if config.obs == "pixels":
+            fields = [
+                Field(("image",), "image", (IMAGE_SIZE, IMAGE_SIZE, 3), "uint8", (0,), (255,))
+            ]
+        else:
+            specs = self._env.observation_spec()
+            fields = [
+                Field((key,), "vector", spec.shape, spec.dtype.name) for key, spec in specs.items()
+            ]
+        spec = self._env.action_spec()
+        action = routing.box_action((), spec.shape, spec.dtype, spec.minimum, spec.maximum, config)
+        self.spaces = Spaces(routing.route(fields, config), (action,))
+
+    def reset(self) -> Any:
+        return self._observe(self._env.reset())
+
+    def step(self, action: Any) -> Transition:
+        reward, frames = 0.0, 0
+        while True:
+            step = self._env.step(action)
+            reward, frames = reward + step.reward, frames + 1
+            if frames == self._config.action_repeat or step.last():
+                # A time limit ends with discount 1.
+                return Transition(
+                    self._observe(step), reward, step.last(), step.discount == 0, frames
+                )
+
+    def render(self) -> np.ndarray:
+        return self._picture(VIDEO_SIZE)
+
+    def close(self) -> None:
+        self._cameras.clear()
+        self._env.physics.free()  # Left to the interpreter's exit, OSMesa prints tracebacks.
+
+    def _observe(self, step: Any) -> Any:
+        return (
+            {"image": self._picture(IMAGE_SIZE)}
+            if self._config.obs == "pixels"
+            else step.observation
+        )
+
+    def _picture(self, size: int) -> np.ndarray:
+        import mujoco
+        from dm_control.mujoco import Camera
+
+        physics = self._env.physics
+        if size not in self._cameras:
+            if self._config.cheap_rendering:
+                physics.model.vis.quality.offsamples = 0
+                physics.model.vis.quality.shadowsize = 0
+            self._cameras[size] = camera = Camera(physics, size, size, self._config.camera)
+            if self._config.cheap_rendering:
+                camera.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
+                camera.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        return np.array(self._cameras[size].render())  # The camera reuses its buffer.
+
+
+def _load(config: EnvConfig, seed: int) -> Any:
+    from dm_control import suite
+
+    # MuJoCo warns about the suite's own model files at every load, and we report divergence.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    tasks = suite.TASKS_BY_DOMAIN
+    if config.domain not in tasks:
+        raise DreamerError(
+            f"env.domain cannot be '{config.domain}'. {suggest(config.domain, tasks)}"
+        )
+    if config.task not in tasks[config.domain]:
+        hint = suggest(config.task, tasks[config.domain])
+        raise DreamerError(f"env.task cannot be '{config.task}' for {config.domain}. {hint}")
+    try:
+        return suite.load(config.domain, config.task, task_kwargs={**config.kwargs, "random": seed})
+    except TypeError as error:
+        raise DreamerError(f"env.kwargs do not suit {config.name}: {error}") from None
