@@ -1,0 +1,2 @@
+entity: null       # your wandb user or team
+project: dreamer

@@ -1,0 +1,5 @@
+runs: []                 # run directories, folders of them, or glob patterns
+out: curves.png          # or .svg, .pdf
+x: frames                # frames or seconds
+metric: episode/return   # any key of metrics.jsonl, such as eval/return
+reference: null          # a CSV of published scores: method, obs, task, frames, mean, std

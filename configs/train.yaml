@@ -1,0 +1,72 @@
+# Settings of `python -m dreamer.train`. Those of the algorithm are in recipe/.
+defaults:
+  - _self_
+  - collector: process
+  - recipe: fast
+  - env: walker
+
+frames: 200_000        # simulator steps to train for
+seed: 0
+run_dir: null          # null makes a new one under runs/; an existing one is resumed
+device: auto           # auto, cpu, cuda or cuda:N
+precision: auto        # of activations; auto is bfloat16 where the hardware has it
+compile: auto          # auto trains eagerly while compiling beside it, if the run is long enough
+threads: null          # of the learner; null leaves a core to each worker
+rank_timeout: 600      # seconds that a torchrun rank waits for the others
+size: null             # V3 only: 1m, 12m, 25m, 50m, 100m, 200m or 400m
+
+env:
+  suite: dmc
+  obs: state           # state or pixels
+  domain: null         # dm_control
+  task: null
+  camera: 0
+  id: null             # Gymnasium: [module:]Name-v0
+  kwargs: {}           # passed to gymnasium.make, or to the dm_control task
+  exclude: []          # observation keys to leave out
+  as_vector: []        # observation keys to send to the vector encoder
+  as_image: []         # observation keys to send to the image encoder
+  action_range: null   # [low, high] for actions that have no bounds
+
+collector:
+  workers: 1
+  rollout_length: 8        # steps per environment in one slot
+  policy: agent            # random or constant show the collector's own cost
+  devices: [cpu]           # for the workers' policies, dealt out in turn
+  handshake_timeout: 120   # seconds for a worker to start and take its first weights
+  rollout_timeout: 120     # seconds for one rollout, after which a worker counts as hung
+  max_failures: 5          # in a row, of one environment or one worker, before giving up
+  address: null            # Ray: the cluster to join; null starts a local Ray
+  cpus: 0                  # Ray: CPUs reserved per worker; with 0, one always finds a node
+
+learner:
+  rollout: loop        # compile one step and loop over it, or scan the whole sequence
+  cuda_graph: true     # capture the whole update on a GPU
+  max_skips: 10        # updates in a row that are not finite before giving up
+
+replay:
+  storage: memory      # or disk, in the run directory
+
+eval:
+  every_frames: 50_000   # 0 evaluates only at the end
+  episodes: 10           # 0 never evaluates
+  max_steps: 10_000      # agent steps after which an episode is cut short
+
+log:
+  every_frames: 2_000
+  report_every_frames: 50_000   # open-loop predictions; 0 for none
+
+checkpoint:
+  every_seconds: 300
+
+wandb:
+  mode: auto           # online with an API key, otherwise offline
+  project: dreamer
+  entity: null
+  group: null
+  timeout: 60          # seconds to let wandb finish after a complete run
+
+profile:
+  enabled: false
+  warmup: 20           # updates, or a worker's rollouts, before the trace
+  steps: 10            # traced

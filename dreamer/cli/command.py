@@ -1,0 +1,62 @@
+"""What every command shares: its arguments, its messages and its exit status."""
+
+import argparse
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from tqdm import tqdm
+
+from dreamer.cli.composition import CONFIGS, compose_settings
+from dreamer.errors import DreamerError
+from dreamer.schema import parse
+
+T = TypeVar("T")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DreamerError(f"{message}. Write settings as key=value; --help lists them.")
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if warning else sys.stdout
+        tqdm.write(f"{'Warning: ' if warning else ''}{record.getMessage()}", file=stream)
+        stream.flush()
+
+
+def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"python -m dreamer.{name}",
+        description=description,
+        epilog=(CONFIGS / f"{name}.yaml").read_text(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    return parser
+
+
+def read_settings(kind: type[T], name: str, description: str | None) -> T:
+    """The settings of a command whose defaults are in `configs/<name>.yaml`."""
+    return parse(
+        kind, compose_settings(name, make_parser(name, description).parse_args().overrides)
+    )
+
+
+def run_command(main: Callable[[], int | None]) -> NoReturn:
+    logger = logging.getLogger("dreamer")
+    logger.addHandler(_AboveTheBar())
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    logger.propagate = False
+    tqdm.set_lock(threading.RLock())  # Its default is a named semaphore, which a kill would leak.
+    try:
+        sys.exit(main())
+    except DreamerError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,120 @@
+"""The settings of a training run: typed, merged with a stored run's, and checked together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dreamer.cli.composition import compose_settings, read_yaml, split_override
+from dreamer.config import GROUPS, Config
+from dreamer.errors import DreamerError
+from dreamer.schema import parse
+
+# `env=` covers the whole section, apart from the keys that a recipe decides.
+RECIPE_ENV_KEYS = ("action_repeat", "cheap_rendering")
+
+
+def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
+    """In an existing run, the overrides apply to its stored settings instead of the defaults."""
+    settings = compose_settings("train", overrides, config_dirs)
+    run_dir = Path(str(settings["run_dir"])).expanduser()
+    if (
+        settings["run_dir"] is not None
+        and (run_dir / "run.json").exists()
+        and (run_dir / "config.yaml").exists()
+    ):
+        stored = yaml.safe_load(read_yaml(run_dir / "config.yaml"))
+        for override in overrides:
+            _copy_key(split_override(override)[0], settings, stored)
+        settings = stored
+    # Names, unlike paths and Gymnasium ids, have no case.
+    for section, key in (
+        (settings, "size"),
+        (settings["env"], "domain"),
+        (settings["env"], "task"),
+    ):
+        if isinstance(section.get(key), str):
+            section[key] = section[key].lower()
+    config = parse(Config, settings)
+    for broken, message in _rules(config):
+        if broken:
+            raise DreamerError(message)
+    return config
+
+
+def _copy_key(key: str, source: dict[str, Any], target: dict[str, Any]) -> None:
+    if key == "env":
+        target["env"] |= {
+            name: value for name, value in source["env"].items() if name not in RECIPE_ENV_KEYS
+        }
+        return
+    *sections, name = ("collector.kind" if key == "collector" else key).split(".")
+    for section in sections:
+        source, target = source[section], target.setdefault(section, {})
+    target[name] = source[name]
+
+
+def _rules(config: Config) -> list[tuple[object, str]]:
+    """Each contradiction, and what to say about it."""
+    env, collector, learner, rssm = config.env, config.collector, config.learner, config.model.rssm
+    dmc, span = env.suite == "dmc", env.action_range
+    least_rows = collector.envs * max(learner.window, collector.rollout_length)
+    blocks = rssm.cell == "block" or config.model.image.network == "pooled"
+    return [
+        (config.run_dir == "", "run_dir is empty; give a directory, or leave the key out."),
+        (dmc and env.id, "env.id is for Gymnasium; add env=gym."),
+        (dmc and not env.domain, "env.domain is missing; give one, such as env.domain=walker."),
+        (dmc and not env.task, "env.task is missing; give one, such as env.task=walk."),
+        (not dmc and not env.id, "env.id is missing; give one, such as env.id=CartPole-v1."),
+        (
+            not dmc and (env.domain or env.task),
+            "env.domain and env.task are for dm_control; env=gym takes env.id.",
+        ),
+        (
+            span is not None and (len(span) != 2 or span[0] >= span[1]),
+            "env.action_range must be [low,high], with low below high.",
+        ),
+        (
+            config.size and rssm.cell != "block",
+            f"size is for recipe=v3, not recipe={config.recipe}; drop one of them.",
+        ),
+        (
+            collector.workers > collector.envs,
+            f"collector.workers={collector.workers} exceeds collector.envs={collector.envs}, "
+            "the total; raise collector.envs.",
+        ),
+        (not collector.devices, "collector.devices is empty; give at least one, such as [cpu]."),
+        (
+            collector.address and collector.kind != "ray",
+            "collector.address is for Ray; add collector=ray.",
+        ),
+        (
+            config.replay.capacity < least_rows,
+            f"replay.capacity must be at least {least_rows}, "
+            "to hold a window and a rollout of each environment.",
+        ),
+        (
+            blocks and rssm.recurrent % GROUPS,
+            f"model.rssm.recurrent must be a multiple of {GROUPS} for block-linear layers.",
+        ),
+        (
+            config.model.image.network == "pooled" and config.model.image.channels % 2,
+            "model.image.channels must be even for the pooled network.",
+        ),
+        (
+            rssm.latent == "categorical" and not 2 <= rssm.classes <= 256,
+            "model.rssm.classes must be from 2 to 256 for categorical latents.",
+        ),
+        (
+            learner.weights.replay_value
+            and (
+                learner.imagine_every > 1
+                or not learner.imagine_from_last
+                or learner.value_includes_arrival
+            ),
+            "learner.weights.replay_value needs a return from every row: set "
+            "learner.imagine_every=1, "
+            "learner.imagine_from_last=true and learner.value_includes_arrival=false.",
+        ),
+    ]

@@ -1,0 +1,176 @@
+"""Write a run's policy as one ONNX file, with preprocessing, action scaling and explicit state."""
+
+import logging
+import statistics
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dreamer.cli.command import read_settings, run_command
+from dreamer.envs.codec import ROUNDING, brightness, is_plain_image, resize_matrix
+from dreamer.errors import DreamerError, import_extra
+from dreamer.models.agent import Controller
+from dreamer.models.rssm import State
+from dreamer.policy import load_controller
+from dreamer.runs.checkpoints import load_newest
+from dreamer.runs.files import write_durably
+from dreamer.spaces import Field, Spaces
+
+TIMED_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Settings:
+    run_dir: str
+    out: str | None
+
+
+class PolicyGraph(nn.Module):
+    """One step of `Policy`, with `Codec` restated in tensors.
+
+    Takes each observation key [N, ...] and the state [N, S]; returns each action key and the next
+    state. A state of zeros starts an episode.
+    """
+
+    def __init__(self, controller: Controller, spaces: Spaces) -> None:
+        super().__init__()
+        self.controller = controller
+        self.inputs = [field for field in spaces.observations if field.kind != "excluded"]
+        self.outputs = spaces.acted("vector") + spaces.acted("category")
+        self.state_sizes = [*controller.rssm.sizes, spaces.action_size]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        *values, state = inputs
+        parts: dict[str, list[Tensor]] = {}
+        for field, value in zip(self.inputs, values, strict=True):
+            parts.setdefault(field.kind, []).append(_encode(field, value))
+        embedding = self.controller.encoder(
+            {kind: torch.cat(part, -1) for kind, part in parts.items()}
+        )
+        h, z, action = state.split(self.state_sizes, -1)
+        never = torch.zeros_like(h[:, 0], dtype=torch.bool)
+        posterior, _ = self.controller.rssm.observe(
+            State(h, z), action, embedding, never, torch.zeros_like(z)
+        )
+        action = self.controller.actor.sample(posterior.features(), torch.zeros_like(action))
+        widths = [
+            field.size if field.kind == "vector" else sum(field.classes) for field in self.outputs
+        ]
+        return (
+            *map(_decode, self.outputs, action.split(widths, -1)),
+            torch.cat([*posterior, action], -1),
+        )
+
+
+def _encode(field: Field, value: Tensor) -> Tensor:
+    if field.kind == "vector":
+        return value.float().reshape(-1, field.size)
+    if field.kind == "category":
+        return value.long().reshape(-1, field.size) - torch.tensor(field.low).long()
+    axis = 1 + field.height_axis
+    image = (
+        value.float()
+        .movedim((axis, axis + 1), (1, 2))
+        .reshape(-1, *field.height_width, field.channels)
+    )
+    if is_plain_image(field):
+        return image
+    rows, columns = (torch.from_numpy(resize_matrix(side)) for side in field.height_width)
+    levels = 255 * brightness(field, image, torch).permute(0, 3, 1, 2)
+    return (rows @ levels @ columns.T + ROUNDING).floor().permute(0, 2, 3, 1)
+
+
+def _decode(field: Field, action: Tensor) -> Tensor:
+    low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (field.low, field.high))
+    if field.kind == "category":
+        values = (
+            torch.stack([part.argmax(-1) for part in action.split(list(field.classes), -1)], -1)
+            + low.long()
+        )
+    else:
+        values = (
+            ((low + high) / 2 + action.double() * ((high - low) / 2)).maximum(low).minimum(high)
+        )
+        if np.dtype(field.dtype).kind != "f":
+            values = values.round()
+    return values.to(getattr(torch, field.dtype)).reshape(-1, *field.shape)
+
+
+def _port(prefix: str, field: Field) -> str:
+    return ".".join([prefix, *map(str, field.path)])
+
+
+def export_onnx(
+    controller: Controller, spaces: Spaces, action_repeat: int
+) -> tuple[bytes, dict[str, np.ndarray]]:
+    """The model, and inputs for one step of one environment."""
+    import_extra("onnxscript", "export")
+    graph = PolicyGraph(controller, spaces).eval()
+    example = {
+        _port("observation", field): np.zeros((2, *field.shape), field.dtype)
+        for field in graph.inputs
+    }
+    example["state"] = np.zeros((2, sum(graph.state_sizes)), np.float32)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The exporter's own deprecations.
+        program = torch.onnx.export(
+            graph,
+            tuple(map(torch.from_numpy, example.values())),
+            input_names=list(example),
+            output_names=[*(_port("action", field) for field in graph.outputs), "next_state"],
+            dynamic_shapes=(tuple({0: "batch"} for _ in example),),
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props.update(
+        {"dreamer_format": "1", "action_repeat": str(action_repeat)}
+    )
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    return program.model_proto.SerializeToString(), {
+        name: value[:1] for name, value in example.items()
+    }
+
+
+def main() -> None:
+    settings = read_settings(Settings, "export", __doc__)
+    runtime = import_extra("onnxruntime", "export")
+    checkpoint = load_newest(settings.run_dir)
+    out = (
+        Path(settings.out).expanduser()
+        if settings.out
+        else checkpoint.path.parents[1] / "policy.onnx"
+    )
+    model, inputs = export_onnx(
+        load_controller(checkpoint), checkpoint.spaces, checkpoint.config.env.action_repeat
+    )
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    seconds = []
+    for _ in range(TIMED_STEPS):
+        start = time.perf_counter()
+        session.run(None, inputs)
+        seconds.append(time.perf_counter() - start)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_durably(out, model)
+    except OSError as error:
+        raise DreamerError(f"Cannot write out={out}: {error.strerror}. Give a file name.") from None
+    for direction, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
+        for port in ports:
+            print(f"{direction:<8}{port.name} {port.type} {port.shape}")
+    print(
+        f"Wrote {out} ({len(model) / 1e6:.2f} MB). "
+        f"A step takes {statistics.median(seconds) * 1e3:.3f} ms on one core."
+    )
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,237 @@
+"""Checks that a run can work, assembles its parts, and takes them down again."""
+
+import dataclasses
+import logging
+from contextlib import ExitStack, closing
+
+import torch
+
+from dreamer.collection.collector import Collector, make_workers
+from dreamer.collection.limiter import Limiter
+from dreamer.config import Config
+from dreamer.devices import (
+    Placement,
+    choose_device,
+    choose_placement,
+    configure_process,
+    learner_threads,
+)
+from dreamer.envs.probe import probe_environment
+from dreamer.learning import compilation
+from dreamer.learning.learner import Learner
+from dreamer.learning.pipeline import make_pipeline
+from dreamer.learning.ranks import Ranks
+from dreamer.profiling import Timers, Trace
+from dreamer.records import block_bytes, row_layout
+from dreamer.replay import budget
+from dreamer.replay.buffer import ReplayBuffer
+from dreamer.replay.storage import Storage
+from dreamer.runs import wandb_sink
+from dreamer.runs.checkpoints import Checkpoint, Checkpoints
+from dreamer.runs.compatibility import check_resumable, differences
+from dreamer.runs.console import Progress, print_summary
+from dreamer.runs.directory import RunDirectory, choose_path, read_run_id
+from dreamer.runs.metrics import MetricsFile
+from dreamer.runs.monitor import Counters, Monitor
+from dreamer.signals import StopSignal
+from dreamer.spaces import Spaces
+from dreamer.trainer import Trainer
+from dreamer.training.reports import Reports
+from dreamer.training.snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+HURRIED_WANDB_SECONDS = 3.0
+
+
+def train(config: Config, stop: StopSignal, launched_at: float) -> bool:
+    """Whether the run reached its frames. `launched_at` is on the monotonic clock."""
+    with ExitStack() as stack:
+        with stop.interruptible():
+            trainer = Launch(config, stop, launched_at, stack).assemble()
+        stop.install()  # Ray puts in its own handler.
+        complete = trainer.run()
+    log.info(
+        "%s Saved in %s",
+        "Done." if complete else "Stopped; the same run_dir resumes.",
+        trainer.config.run_dir,
+    )
+    return complete
+
+
+class Launch:
+    """Everything that can refuse comes before anything is written. `stack` undoes the rest."""
+
+    def __init__(
+        self, config: Config, stop: StopSignal, launched_at: float, stack: ExitStack
+    ) -> None:
+        self.stop, self.launched_at, self.stack = stop, launched_at, stack
+        self.placement = _place(config)
+        self.ranks = stack.enter_context(
+            closing(Ranks.join(self.placement.device, config.rank_timeout))
+        )
+        self.path = self.ranks.share(choose_path(config))[0]
+        self.config = dataclasses.replace(config, run_dir=str(self.path))
+
+    def assemble(self) -> Trainer:
+        config, ranks, own = (
+            self.config,
+            self.ranks,
+            lambda part: self.stack.enter_context(closing(part)),
+        )
+        exists = ranks.share(ranks.leads and read_run_id(self.path) is not None)[0]
+        directory = own(RunDirectory(self.path)) if ranks.leads and exists else None
+        spaces, renderer = probe_environment(
+            config.env, config.collector.handshake_timeout, config.collector.max_failures
+        )
+        compile_mode = compilation.resolve_mode(config.compile)
+        wandb_mode = wandb_sink.resolve_mode(config.wandb.mode) if ranks.leads else "disabled"
+        checkpoint = self._find_checkpoint(spaces) if exists else None
+        counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
+        shape = (config.collector.envs, self._rows_per_stream(checkpoint))
+        layout = row_layout(spaces, config.model.rssm)
+        nbytes = block_bytes(layout, shape)
+        budget.check_room(config, nbytes, self.path)
+        learner = Learner(config.model, config.learner, spaces, self.placement, config.seed, ranks)
+        workers = own(make_workers(config, sum(map(len, learner.agent.acting_tensors()))))
+
+        if ranks.leads:
+            directory = directory or own(RunDirectory(self.path))
+            directory.write_config(config)
+            self._introduce(
+                learner,
+                renderer,
+                f"{shape[0] * shape[1]:,} rows, "
+                f"{budget.readable_size(nbytes)} ({config.replay.storage})",
+            )
+        ranks.share(None)  # The directory exists from here on.
+        traces = self.path / "profile" if config.profile.enabled and ranks.leads else None
+        collector = Collector(
+            config, spaces, workers, [config.seed, ranks.index, counters.steps], traces
+        )
+        memory = (
+            budget.reserve_on_disk(self.path, nbytes) if config.replay.storage == "disk" else None
+        )
+        storage = Storage(layout, *shape, memory)
+        replay = ReplayBuffer(
+            storage, config.learner.window, config.replay.online, config.seed + (ranks.index << 32)
+        )
+        limiter = _make_limiter(config, ranks.count)
+        snapshots = Snapshots(config, self.path, learner, replay, limiter)
+        if checkpoint:
+            snapshots.restore(checkpoint)
+        monitor = self._make_monitor(counters, checkpoint, directory, wandb_mode)
+        timers = Timers()
+        pipeline = make_pipeline(learner, timers)
+        schedule = own(
+            compilation.CompileSchedule(
+                learner, compile_mode, config.collector.kind == "inline" or config.profile.enabled
+            )
+        )
+        reports = (
+            own(Reports(config, self.path, learner, pipeline, storage, monitor, timers))
+            if ranks.leads
+            else None
+        )
+        trace = (
+            own(Trace(traces / "learner.json", config.profile.warmup, config.profile.steps))
+            if traces
+            else None
+        )
+        return Trainer(
+            config,
+            collector,
+            limiter,
+            replay,
+            pipeline,
+            schedule,
+            ranks,
+            monitor,
+            snapshots,
+            reports,
+            timers,
+            trace,
+            self.stop,
+        )
+
+    def _find_checkpoint(self, spaces: Spaces) -> Checkpoint | None:
+        checkpoints = Checkpoints(self.path)
+        checkpoint = self.ranks.share(
+            checkpoints.newest_sound(with_replay=True) if self.ranks.leads else None
+        )[0]
+        if checkpoint:
+            check_resumable(checkpoint, self.config, spaces, self.ranks.count)
+        if checkpoint and self.ranks.leads:
+            checkpoints.set_aside_newer(checkpoint)
+            changes = ", ".join(differences(checkpoint.config, self.config).values())
+            frames = checkpoint.content["counters"]["frames"]
+            log.info("Resuming at %s frames%s.", f"{frames:,}", changes and f", with {changes}")
+            if frames >= self.config.frames:
+                log.info("The run has reached its frames; raise frames to train on.")
+        return checkpoint
+
+    def _rows_per_stream(self, checkpoint: Checkpoint | None) -> int:
+        held = checkpoint.rows_per_stream if checkpoint else 0
+        return max(held, budget.rows_per_stream(self.config, self.ranks.count))
+
+    def _make_monitor(
+        self,
+        counters: Counters,
+        checkpoint: Checkpoint | None,
+        directory: RunDirectory | None,
+        wandb_mode: str,
+    ) -> Monitor:
+        if directory is None:
+            return Monitor(counters, self.launched_at, None, None, None)
+        config, wandb = self.config, None
+        metrics = self.stack.enter_context(
+            closing(
+                MetricsFile(self.path, checkpoint.content["metrics_bytes"] if checkpoint else 0)
+            )
+        )
+        if wandb_mode != "disabled":
+            wandb = sink = wandb_sink.WandbSink(
+                config.wandb, wandb_mode, self.path, directory.id, dataclasses.asdict(config)
+            )
+            self.stack.callback(
+                lambda: sink.close(
+                    HURRIED_WANDB_SECONDS if self.stop.requested else config.wandb.timeout
+                )
+            )
+        progress = self.stack.enter_context(closing(Progress(counters.frames, config.frames)))
+        return Monitor(counters, self.launched_at, metrics, wandb, progress)
+
+    def _introduce(self, learner: Learner, renderer: str | None, replay: str) -> None:
+        config, env, collector = self.config, self.config.env, self.config.collector
+        recipe = f"{config.recipe} {config.size or ''}".strip()
+        threads = torch.get_num_threads()
+        facts = {
+            "task": f"{env.name} from {env.obs}, action repeat {env.action_repeat}",
+            "renderer": renderer,
+            "recipe": f"{recipe}, train ratio {config.train_ratio:g}",
+            "parameters": f"{sum(parameter.numel() for parameter in learner.parameters):,}",
+            "device": f"{self.placement}, threads {threads}, ranks {self.ranks.count}",
+            "collector": f"{collector.kind}, workers {collector.workers}, envs {collector.envs}",
+            "replay": replay,
+            "run_dir": self.path,
+        }
+        print_summary(learner.spaces, facts)
+
+
+def _place(config: Config) -> Placement:
+    placement = choose_placement(config.device, config.precision)
+    if config.collector.kind != "ray":  # Its workers may have other machines' devices.
+        for name in config.collector.devices:
+            choose_device(name, "collector.devices")
+    if placement.device.type == "cuda":
+        torch.cuda.set_device(placement.device)
+    configure_process(config.threads or learner_threads(config.collector.workers))
+    return placement
+
+
+def _make_limiter(config: Config, ranks: int) -> Limiter:
+    rows_per_update = config.learner.batch_size * config.learner.length * ranks
+    # Two rounds of rollouts keep workers busy. Inline, running ahead would only age the weights.
+    rounds = 0 if config.collector.kind == "inline" else 2
+    lead = rounds * config.collector.rollout_length * config.collector.envs * ranks
+    return Limiter(config.train_ratio / rows_per_update, lead, config.prefill)

@@ -1,0 +1,158 @@
+"""Atomic, checksummed checkpoints. docs/runs.md describes the format."""
+
+import hashlib
+import json
+import logging
+import operator
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from dreamer.config import Config
+from dreamer.errors import DreamerError
+from dreamer.runs.files import (
+    Damaged,
+    read_tensors,
+    sync_directory,
+    verify,
+    write_durably,
+    write_tensors,
+)
+from dreamer.runs.journal import entry_files
+from dreamer.schema import parse
+from dreamer.spaces import Spaces
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+KEPT = 2
+MANIFEST, TENSORS = "manifest.json", "learner.safetensors"
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    content: dict[str, Any]
+
+    @property
+    def config(self) -> Config:
+        return parse(Config, self.content["config"])
+
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces.from_json(self.content["spaces"])
+
+    @property
+    def rows_per_stream(self) -> int:
+        """Held by the fullest replay stream."""
+        states = [entry["state"] for entry in self.content["replay"]]
+        return int(
+            max(max(map(operator.sub, state["cursor"], state["oldest"])) for state in states)
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        return read_tensors(self.path / TENSORS)
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path) -> None:
+        self.directory, self.replay = run_dir / "checkpoints", run_dir / "replay"
+
+    def newest_sound(self, with_replay: bool) -> Checkpoint | None:
+        """None if there are no checkpoints at all. Changes nothing."""
+        problems = []
+        for path in reversed(self._complete()):
+            try:
+                checkpoint = self._open(path, with_replay)
+            except Damaged as damage:
+                problems.append(f"checkpoint {path.name} is damaged ({damage})")
+                continue
+            if problems:
+                log.warning("Falling back to checkpoint %s: %s.", path.name, "; ".join(problems))
+            return checkpoint
+        if problems:
+            raise DreamerError(
+                f"No sound checkpoint in {self.directory}: {'; '.join(problems)}. "
+                "Restore the files from a backup, or train into another run_dir."
+            )
+        return None
+
+    def set_aside_newer(self, checkpoint: Checkpoint) -> None:
+        """Rename damaged successors, which must not count among those kept."""
+        for path in self._complete():
+            if path.name > checkpoint.path.name:
+                path.rename(path.with_suffix(".damaged"))
+
+    def write(self, content: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        """Renaming the finished folder is the one step that makes a checkpoint exist."""
+        taken = [int(path.stem) for path in self.directory.iterdir() if path.stem.isdigit()]
+        partial = self.directory / f"{max(taken, default=0) + 1:08d}.partial"
+        partial.mkdir()
+        content = content | {
+            "format": FORMAT,
+            "tensors_sha256": write_tensors(partial / TENSORS, tensors),
+        }
+        text = json.dumps(content)
+        write_durably(
+            partial / MANIFEST, f'{{"sha256": "{_sha256(text)}", "content": {text}}}\n'.encode()
+        )
+        partial.rename(partial.with_suffix(""))
+        sync_directory(self.directory)
+
+    def prune(self) -> None:
+        """Remove old checkpoints, what unfinished saves left, and replay files that none needs."""
+        for path in self._complete()[:-KEPT]:
+            path.rename(path.with_suffix(".partial"))  # Never a half-deleted checkpoint.
+        for path in self.directory.glob("*.partial"):
+            shutil.rmtree(path)
+        needed: set[str] = set()
+        for path in self._complete():
+            try:
+                needed.update(*map(entry_files, _read_manifest(path)["replay"]))
+            except Damaged:
+                continue
+        for path in self.replay.glob("*.safetensors*"):
+            if path.name not in needed:
+                path.unlink()
+
+    def _complete(self) -> list[Path]:
+        return sorted(path for path in self.directory.glob("*") if path.name.isdigit())
+
+    def _open(self, path: Path, with_replay: bool) -> Checkpoint:
+        content = _read_manifest(path)
+        if content["format"] > FORMAT:
+            raise DreamerError(
+                f"{path} has format {content['format']}, and this release reads up to {FORMAT}. "
+                "Upgrade dreamer."
+            )
+        verify(path / TENSORS, content["tensors_sha256"])
+        for entry in content["replay"] if with_replay else ():
+            for name, sha256 in entry_files(entry).items():
+                verify(self.replay / name, sha256)
+        return Checkpoint(path, content)
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest["sha256"] == _sha256(json.dumps(manifest["content"])):
+            return dict(manifest["content"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise Damaged(f"{MANIFEST} cannot be read") from None
+    raise Damaged(f"{MANIFEST} fails its checksum")
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def load_newest(run_dir: str | Path) -> Checkpoint:
+    """For using a trained agent, which needs no replay."""
+    path = Path(run_dir).expanduser()
+    checkpoint = Checkpoints(path).newest_sound(with_replay=False)
+    if checkpoint is None:
+        cause = "has no checkpoint" if path.is_dir() else "does not exist"
+        raise DreamerError(f"run_dir {path} {cause}. Give the run directory that training printed.")
+    return checkpoint

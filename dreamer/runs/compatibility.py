@@ -1,0 +1,55 @@
+"""Which changes a stored run can take."""
+
+import dataclasses
+
+from dreamer.config import Config
+from dreamer.errors import DreamerError
+from dreamer.runs.checkpoints import Checkpoint
+from dreamer.schema import flatten
+from dreamer.spaces import Field, Spaces
+
+# These give stored weights, optimiser state or rows their shape or their meaning.
+FIXED = (
+    "recipe", "size", "seed", "env.", "model.", "collector.envs",
+    "learner.scale_rewards", "learner.value_includes_arrival", "learner.optimiser.rule",
+)  # fmt: skip
+FREE = ("model.actor.evaluation", "model.actor.exploration_std")
+SHOWN = 6
+
+
+def differences(stored: Config, wanted: Config) -> dict[str, str]:
+    before, after = (flatten(dataclasses.asdict(config)) for config in (stored, wanted))
+    keys = [key for key in before | after if before.get(key) != after.get(key) and key != "run_dir"]
+    return {key: f"{key} {before.get(key)} -> {after.get(key)}" for key in keys}
+
+
+def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, ranks: int) -> None:
+    changes = differences(checkpoint.config, config)
+    refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE]
+    if not refused and checkpoint.spaces != spaces:
+        before, after = ({*s.observations, *s.actions} for s in (checkpoint.spaces, spaces))
+        refused.append(
+            f"the environment's spaces {_describe(before - after)} -> {_describe(after - before)}"
+        )
+    entries = checkpoint.content["replay"]
+    if len(entries) != ranks:
+        refused.append(f"ranks {len(entries)} -> {ranks} (each rank has its own replay)")
+    held = checkpoint.rows_per_stream
+    if "replay.capacity" in changes and held > config.replay.capacity // config.collector.envs:
+        refused.append(
+            f"{changes['replay.capacity']} (the stored rows need {held * config.collector.envs})"
+        )
+    if refused:
+        more = f", and {len(refused) - SHOWN} more" if len(refused) > SHOWN else ""
+        raise DreamerError(
+            f"Cannot resume with these changes: {', '.join(refused[:SHOWN])}{more}. "
+            "Undo them, or train into another run_dir."
+        )
+
+
+def _describe(fields: set[Field]) -> str:
+    return " and ".join(
+        sorted(
+            f"{f.name('unnamed')} {f.dtype}{list(f.shape)} from {f.low} to {f.high}" for f in fields
+        )
+    )

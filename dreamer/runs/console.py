@@ -1,0 +1,76 @@
+"""What a run prints."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from dreamer.spaces import Field, Spaces
+
+LINE_SECONDS = 10.0
+ENCODERS = {
+    "vector": "vector encoder",
+    "category": "one-hot, vector encoder",
+    "image": "image encoder",
+    "excluded": "excluded",
+}
+
+
+def print_summary(spaces: Spaces, facts: Mapping[str, object]) -> None:
+    lines = [
+        ("observes", f"{_shape(f, 'observation')} -> {ENCODERS[f.kind]}")
+        for f in spaces.observations
+    ]
+    for field in spaces.actions:
+        values = (
+            f"in [{min(field.low):g}, {max(field.high):g}]"
+            if field.kind == "vector"
+            else f"from {list(field.classes)} choices"
+        )
+        lines.append(("acts", f"{_shape(field, 'action')} {values}"))
+    first, *rest = ((name, str(fact)) for name, fact in facts.items() if fact is not None)
+    for name, text in (first, *lines, *rest):
+        print(f"{name:<12}{text}", flush=True)
+
+
+def _shape(field: Field, unnested: str) -> str:
+    return f"{field.name(unnested)} {field.dtype}{list(field.shape)}"
+
+
+class Progress:
+    """A bar on a terminal; otherwise a plain line every few seconds."""
+
+    def __init__(self, frames: int, total: int) -> None:
+        self._total, self._last = total, (time.monotonic(), frames)
+        self._bar = None
+        if sys.stdout.isatty():
+            self._bar = tqdm(
+                total=total,
+                initial=frames,
+                unit=" frames",
+                unit_scale=True,
+                smoothing=0.02,
+                dynamic_ncols=True,
+                file=sys.stdout,
+            )
+
+    def show(
+        self, frames: int, updates: int, mean_return: float | None, final: bool = False
+    ) -> None:
+        status = f"return {'-' if mean_return is None else format(mean_return, '.4g')}, {updates:,} updates"
+        if self._bar is not None:
+            if new := min(frames, self._total) - self._bar.n:
+                self._bar.set_postfix_str(status, refresh=False)
+                self._bar.update(new)
+            return
+        now, (then, frames_then) = time.monotonic(), self._last
+        if final or now - then >= LINE_SECONDS:
+            speed, self._last = (frames - frames_then) / (now - then), (now, frames)
+            left = tqdm.format_interval(max(0, self._total - frames) / speed) if speed else "?"
+            done = f"{frames:,}/{self._total:,} frames"
+            print(f"{done}, {status}, {speed:,.0f} frames/s, {left} left", flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

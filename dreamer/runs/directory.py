@@ -1,0 +1,79 @@
+"""The run directory: telling it from other folders, and owning it."""
+
+import dataclasses
+import fcntl
+import json
+import re
+import time
+import uuid
+from pathlib import Path
+
+import yaml
+
+from dreamer.config import Config
+from dreamer.errors import DreamerError
+from dreamer.runs.files import write_durably
+
+MARKER, LOCK, CONFIG = "run.json", "run.lock", "config.yaml"
+# What a fresh volume holds, or a launch that died before it wrote the marker.
+HARMLESS = {LOCK, f"{MARKER}.partial", "lost+found", ".DS_Store"}
+
+
+def choose_path(config: Config) -> Path:
+    if config.run_dir is not None:
+        return Path(config.run_dir).expanduser().absolute()
+    name = (
+        f"{config.env.name}-{config.recipe}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    )
+    return Path("runs", re.sub(r"[^\w.-]", "_", name)).absolute()
+
+
+def read_run_id(path: Path) -> str | None:
+    """None for a folder that is empty or absent. Anything else that is not a run is refused."""
+    if not path.exists() or (
+        path.is_dir() and {entry.name for entry in path.iterdir()} <= HARMLESS
+    ):
+        return None
+    try:
+        return str(json.loads((path / MARKER).read_text())["dreamer_run"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise DreamerError(
+            f"run_dir {path} exists and is not a dreamer run (it has no valid {MARKER}). "
+            "Choose a new or empty directory."
+        ) from None
+
+
+class RunDirectory:
+    """Holds a lock until `close`. The kernel drops it if the process dies."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            read_run_id(path)
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = (path / LOCK).open("a")
+        except OSError as error:
+            raise DreamerError(
+                f"Cannot write to run_dir {path}: {error.strerror}. Choose another."
+            ) from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise DreamerError(
+                f"Another trainer is using run_dir {path}. Stop it, or choose another."
+            ) from None
+        existing = read_run_id(path)
+        self.id = existing or uuid.uuid4().hex[:12]
+        if existing is None:
+            write_durably(path / MARKER, json.dumps({"dreamer_run": self.id}).encode())
+        for folder in ("checkpoints", "videos"):
+            (path / folder).mkdir(exist_ok=True)
+
+    def write_config(self, config: Config) -> None:
+        write_durably(
+            self.path / CONFIG, yaml.safe_dump(dataclasses.asdict(config), sort_keys=False).encode()
+        )
+
+    def close(self) -> None:
+        self._lock.close()

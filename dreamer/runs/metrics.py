@@ -1,0 +1,75 @@
+"""metrics.jsonl: one JSON object per line, in order."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from dreamer.errors import DreamerError
+
+log = logging.getLogger(__name__)
+
+METRICS, ABANDONED = "metrics.jsonl", "metrics.abandoned.jsonl"
+
+
+class MetricsFile:
+    """Keeps the first `size` bytes. Later rows describe lost training, and move aside."""
+
+    def __init__(self, run_dir: Path, size: int) -> None:
+        self._file = (run_dir / METRICS).open("a+b", buffering=0)
+        self._file.seek(size)
+        if abandoned := self._file.read():
+            with (run_dir / ABANDONED).open("ab") as file:
+                file.write(abandoned.rstrip(b"\n") + b"\n")
+            self._file.truncate(size)
+        self._size = os.fstat(self._file.fileno()).st_size
+        self._unwritten = b""
+
+    def write(self, row: Mapping[str, float]) -> None:
+        """While the disk is full, rows wait in memory."""
+        was_stuck = bool(self._unwritten)
+        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        self._unwritten += json.dumps(finite).encode() + b"\n"
+        try:
+            self._flush()
+        except OSError as error:
+            if not was_stuck:
+                log.warning(
+                    "Cannot write %s (%s); keeping rows until there is room.",
+                    METRICS,
+                    error.strerror,
+                )
+
+    def sync(self) -> int:
+        """Make every row durable, and return the file's size."""
+        self._flush()
+        os.fsync(self._file.fileno())
+        return self._size
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _flush(self) -> None:
+        try:
+            rest = self._unwritten
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError:
+            self._file.truncate(self._size)  # No half line.
+            raise
+        self._size += len(self._unwritten)
+        self._unwritten = b""
+
+
+def read_metrics(run_dir: Path) -> list[dict[str, float]]:
+    """The complete rows; a live run's last line may be unfinished."""
+    try:
+        return [json.loads(line) for line in (run_dir / METRICS).read_text().split("\n")[:-1]]
+    except OSError:
+        raise DreamerError(f"{run_dir} has no {METRICS}. Give a run directory.") from None
+    except ValueError as error:
+        raise DreamerError(
+            f"{run_dir / METRICS} has a line that is not JSON ({error}). Remove it."
+        ) from None

@@ -1,0 +1,144 @@
+"""Counts what a run has done, and reports it to the log, wandb and the console."""
+
+import dataclasses
+import logging
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from dreamer.runs.console import Progress
+from dreamer.runs.metrics import MetricsFile
+from dreamer.runs.wandb_sink import WandbSink
+
+log = logging.getLogger(__name__)
+
+RECENT_EPISODES = 16
+PHASES = ("collecting", "waiting", "sampling", "transfer", "update")
+
+
+@dataclasses.dataclass
+class Counters:
+    """Over all ranks and all launches of a run."""
+
+    frames: int = 0
+    steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    cut_episodes: int = 0
+    restarts: int = 0
+    seconds: float = 0.0
+    evaluated_at: int = 0  # Frames.
+    recent_returns: list[float] = dataclasses.field(default_factory=list)
+
+
+class Monitor:
+    """Only the leading rank has a `metrics` file; the others count, and report nothing."""
+
+    def __init__(
+        self,
+        counters: Counters,
+        launched_at: float,
+        metrics: MetricsFile | None,
+        wandb: WandbSink | None,
+        progress: Progress | None,
+    ) -> None:
+        self.counters, self.metrics, self._wandb, self._progress = (
+            counters,
+            metrics,
+            wandb,
+            progress,
+        )
+        self._origin = launched_at - counters.seconds
+        self._last = dataclasses.replace(counters, seconds=self.seconds())
+        self._weight_ages: list[int] = []
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    def collected(
+        self,
+        steps: int,
+        frames: int,
+        version: int,
+        episodes: Sequence[tuple[float, int]],
+        faults: Sequence[str],
+    ) -> None:
+        counters = self.counters
+        counters.steps += steps
+        counters.frames += frames
+        self._weight_ages.append(counters.updates - version)
+        for total_reward, length in episodes:
+            counters.episodes += 1
+            counters.recent_returns = [*counters.recent_returns, total_reward][-RECENT_EPISODES:]
+            self.write({"episode/return": total_reward, "episode/length": length})
+        for fault in faults:
+            counters.cut_episodes += 1
+            if counters.cut_episodes.bit_count() == 1:  # Ever more rarely.
+                log.warning("Cut an episode short (%d so far). %s", counters.cut_episodes, fault)
+
+    def evaluated(self, frames: int, episodes: Sequence[tuple[float, int]]) -> None:
+        """`frames` is when the weights were taken; training has gone on since."""
+        returns, lengths = zip(*episodes, strict=True)
+        mean = statistics.fmean(returns)
+        self.counters.evaluated_at = frames
+        self.write(
+            {"eval/return": mean, "eval/length": statistics.fmean(lengths), "eval/frames": frames}
+        )
+        log.info(
+            "Evaluation at %s frames: return %.4g over %d episodes.",
+            f"{frames:,}",
+            mean,
+            len(returns),
+        )
+
+    def write_status(self, metrics: Mapping[str, float], seconds: Mapping[str, float]) -> None:
+        """A row of `metrics`, speed and the `seconds` per phase since the last such row."""
+        now = dataclasses.replace(self.counters, seconds=self.seconds())
+        elapsed, process = now.seconds - self._last.seconds, psutil.Process()
+        row = {
+            **metrics,
+            "speed/frames_per_second": (now.frames - self._last.frames) / elapsed,
+            "speed/updates_per_second": (now.updates - self._last.updates) / elapsed,
+            **{
+                f"time/{name}": spent
+                for name, spent in (dict.fromkeys(PHASES, 0.0) | dict(seconds)).items()
+            },
+            "collector/weight_age": statistics.fmean(self._weight_ages or [0]),
+            "collector/cut_episodes": now.cut_episodes,
+            "collector/restarts": now.restarts,
+            "process/memory_mb": process.memory_info().rss / 1e6,
+            "process/open_files": process.num_fds(),
+        }
+        self._last, self._weight_ages = now, []
+        self.write(row)
+
+    def write(self, values: Mapping[str, float], media: Mapping[str, Path] | None = None) -> None:
+        counters = self.counters
+        row = {
+            "frames": counters.frames,
+            "steps": counters.steps,
+            "updates": counters.updates,
+            "seconds": round(self.seconds(), 3),
+            **values,
+        }
+        if self.metrics:
+            self.metrics.write(row)
+        if self._wandb:
+            self._wandb.write({**row, **(media or {})})
+
+    def show_progress(self, final: bool = False) -> None:
+        if self._progress:
+            returns = self.counters.recent_returns
+            self._progress.show(
+                self.counters.frames,
+                self.counters.updates,
+                statistics.fmean(returns) if returns else None,
+                final,
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.counters) | {"seconds": self.seconds()}

@@ -1,0 +1,80 @@
+"""Videos and pictures of what an agent does and predicts."""
+
+from pathlib import Path
+from typing import Any
+
+import imageio_ffmpeg
+import numpy as np
+from PIL import Image, ImageDraw
+
+ZOOM = 2
+TRACES, TRACE_COLUMNS, TRACE_WIDTH, TRACE_HEIGHT, MARGIN = 24, 4, 240, 110, 16
+
+
+class VideoWriter:
+    """Streams uint8 frames [H, W, 3] to an MP4 file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._encoder: Any = None
+
+    def add(self, frame: np.ndarray, fps: float) -> None:
+        """The first frame sets the size and the rate."""
+        if self._encoder is None:
+            size = (frame.shape[1], frame.shape[0])
+            self._encoder = imageio_ffmpeg.write_frames(
+                str(self._path),
+                size,
+                fps=fps,
+                quality=7,
+                macro_block_size=2,
+                ffmpeg_log_level="error",
+            )
+            self._encoder.send(None)
+        self._encoder.send(np.ascontiguousarray(frame))
+
+    def close(self) -> None:
+        if self._encoder is not None:
+            self._encoder.close()
+
+
+def write_dream_video(path: Path, truth: np.ndarray, prediction: np.ndarray) -> None:
+    """Images [B, T, H, W, C] in [0, 1]: rows of truth, prediction and error; a column a window."""
+    prediction = prediction.clip(0, 1)
+    panels = np.concatenate([truth, prediction, (prediction - truth + 1) / 2], axis=2)
+    # Channels that are not whole colour images are shown one by one, in grey.
+    channels = panels.shape[-1]
+    views = np.split(panels, channels // 3 if channels % 3 == 0 else channels, axis=-1)
+    columns = [
+        np.broadcast_to(window, (*window.shape[:-1], 3)) for view in views for window in view
+    ]
+    writer = VideoWriter(path)
+    for frame in (255 * np.concatenate(columns, axis=2)).round().astype(np.uint8):
+        writer.add(frame.repeat(ZOOM, 0).repeat(ZOOM, 1), fps=8)
+    writer.close()
+
+
+def write_traces(
+    path: Path, names: list[str], truth: np.ndarray, prediction: np.ndarray, observed: int
+) -> None:
+    """Values [T, D] over time: truth in black, prediction in red, the observed rows shaded."""
+    count = min(TRACES, len(names))
+    size = (TRACE_COLUMNS * TRACE_WIDTH, -(-count // TRACE_COLUMNS) * TRACE_HEIGHT)
+    picture = Image.new("RGB", size, "white")
+    draw = ImageDraw.Draw(picture)
+    for index in range(count):
+        left, top = index % TRACE_COLUMNS * TRACE_WIDTH, index // TRACE_COLUMNS * TRACE_HEIGHT
+        pair = np.nan_to_num(np.stack([truth[:, index], prediction[:, index]]))
+        xs = left + np.linspace(MARGIN, TRACE_WIDTH - MARGIN, len(truth))
+        ys = (
+            top + MARGIN + (TRACE_HEIGHT - 1.5 * MARGIN) * (pair.max() - pair) / (np.ptp(pair) or 1)
+        )
+        draw.rectangle(
+            (xs[0], top + MARGIN, xs[observed - 1], top + TRACE_HEIGHT - MARGIN / 2), "#e8e8e8"
+        )
+        draw.text(
+            (xs[0], top + 2), f"{names[index]}   {pair.min():.3g} to {pair.max():.3g}", "black"
+        )
+        for line, colour in zip(ys, ("black", "#d62728"), strict=True):
+            draw.line(list(zip(xs, line, strict=True)), colour, 2)
+    picture.save(path)

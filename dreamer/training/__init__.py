@@ -1,0 +1,1 @@
+"""The parts of a training run that join replay, learning and the run directory."""

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from hypothesis import settings
+from support import train
+
+settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_wandb_account(monkeypatch, tmp_path):
+    for name in ("WANDB_API_KEY", "WANDB_MODE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def walker_run(tmp_path_factory):
+    """A short run with real MuJoCo, workers and offline wandb. Copy it before changing it."""
+    run_dir = tmp_path_factory.mktemp("walker") / "a run"
+    result = train(
+        run_dir,
+        *(
+            "env=Walker",
+            "frames=4.2e3",
+            "train_ratio=0.5",
+            "collector.workers=2",
+            "eval.episodes=1",
+        ),
+        *("wandb.mode=auto", "log.every_frames=500", "eval.every_frames=2000"),
+        *("log.report_every_frames=1e6", "profile.enabled=true", "profile.warmup=2"),
+        # Nothing but Python is on offer: no compiler, and no GL.
+        "compile=auto",
+        environment={
+            "CXX": "/no/compiler",
+            "MUJOCO_GL": "disable",
+            "WANDB_API_KEY": "",
+            "NETRC": "/none",
+        },
+    )
+    assert result.returncode == 0, result.stderr
+    return run_dir, result

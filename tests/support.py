@@ -1,0 +1,196 @@
+"""Small configs, random batches, and ways to run the commands."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from dreamer import launch
+from dreamer.cli.training import load_config
+from dreamer.devices import Placement
+from dreamer.envs.rendering import NoRenderer, find_renderer
+from dreamer.learning.learner import Learner
+from dreamer.records import allocate, row_layout
+from dreamer.runs.metrics import read_metrics
+from dreamer.signals import StopSignal
+from dreamer.spaces import Field, Spaces
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+CPU = torch.device("cpu")
+PATIENCE = 240  # Seconds. Far beyond any machine's need; it only keeps a failure from hanging.
+
+SMALL_MODEL = (
+    *(
+        f"model.{part}.width=16"
+        for part in ("rssm", "vector", "reward", "continuation", "critic", "actor")
+    ),
+    *("model.rssm.recurrent=16", "model.rssm.variables=4", "model.image.channels=2"),
+    *("learner.batch_size=4", "learner.length=4", "learner.horizon=3"),
+)
+SMALL_RUN = (
+    *SMALL_MODEL,
+    *("frames=400", "train_ratio=1", "prefill.steps=64", "collector.envs=4", "eval.episodes=0"),
+    *("collector.rollout_length=8", "log.report_every_frames=0", "log.every_frames=100"),
+    *("compile=false", "precision=float32", "device=cpu", "wandb.mode=disabled"),
+)
+
+VECTOR = Field(("vector",), "vector", (5,), "float32")
+CATEGORY = Field(("category",), "category", (2,), "int64", (0, 0), (2, 3))
+IMAGE = Field(("image",), "image", (64, 64, 3), "uint8", (0,), (255,))
+TORQUES = Field(("torques",), "vector", (3,), "float32", (-1,) * 3, (1,) * 3)
+CHOICE = Field(("choice",), "category", (), "int64", (0,), (2,))
+STATE_SPACES = Spaces((VECTOR,), (TORQUES,))
+MIXED_SPACES = Spaces((VECTOR, CATEGORY, IMAGE), (TORQUES, CHOICE))
+RECIPES = ("fast", "v1", "v3")
+
+
+@functools.cache
+def small_config(*overrides):
+    return load_config([*SMALL_RUN, *overrides])
+
+
+def toy(name, **kwargs):
+    """Overrides for an environment of toy_envs.py."""
+    return (
+        "env=gym",
+        f"env.id=toy_envs:{name}-v0",
+        *(f"env.kwargs.{k}={v}" for k, v in kwargs.items()),
+    )
+
+
+def make_learner(*overrides, spaces=STATE_SPACES, device=CPU, dtype=torch.float32, ranks=None):
+    config = small_config(*overrides)
+    return Learner(config.model, config.learner, spaces, Placement(device, dtype), ranks=ranks)
+
+
+def awaken(learner):
+    """Perturb every weight: heads that start at zero would hide the gradients behind them."""
+    generator = torch.Generator().manual_seed(7)
+    for parameter in learner.agent.parameters():
+        parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator).to(
+            parameter.device
+        )
+    return learner
+
+
+def random_batch(learner, seed=0):
+    torch.manual_seed(seed)
+    shape = (learner.config.batch_size, learner.config.window)
+    batch = dict(allocate(row_layout(learner.spaces, learner.model.rssm), shape).items())
+    for key, value in batch.items():
+        if value.is_floating_point():
+            value.normal_()
+        elif value.dtype != torch.bool:
+            value.random_(256 if key == "image" else 3)
+    batch["is_terminal"][0, 2] = batch["is_last"][0, 2] = batch["is_first"][0, 3] = True
+    return {key: value.to(learner.placement.device) for key, value in batch.items()}
+
+
+def snapshot(learner):
+    return {key: value.clone() for key, value in learner.state_dict().items()}
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def child_environment(extra=None):
+    inherited = {k: v for k, v in os.environ.items() if k not in ("MUJOCO_GL", "DREAMER_RENDERER")}
+    return inherited | {"PYTHONPATH": f"{ROOT}:{TESTS}", "OMP_NUM_THREADS": "1"} | (extra or {})
+
+
+def python(*arguments, environment=None, cwd=None):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=child_environment(environment),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
+def command(name, *arguments, **options):
+    return python("-m", f"dreamer.{name}", *arguments, **options)
+
+
+def train(run_dir, *overrides, **options):
+    return command("train", *SMALL_RUN, *overrides, f"run_dir={run_dir}", **options)
+
+
+def train_here(run_dir, *overrides):
+    """Like `train`, but in this process, which saves starting one. Returns the metrics."""
+    launch.train(
+        load_config([*SMALL_RUN, "threads=1", *overrides, f"run_dir={run_dir}"]),
+        StopSignal(),
+        time.monotonic(),
+    )
+    return read_metrics(run_dir)
+
+
+@contextmanager
+def training(run_dir, *overrides, entry=("-m", "dreamer.train"), environment=None):
+    """A trainer in the background, whose output goes to the file `process.log`."""
+    log = run_dir.with_suffix(".log")
+    with log.open("w") as output:
+        process = psutil.Popen(
+            [sys.executable, *entry, *SMALL_RUN, *overrides, f"run_dir={run_dir}"],
+            env=child_environment(environment),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    process.log = log
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            children = process.children(recursive=True)
+            for member in (process, *children):
+                if alive(member):
+                    member.send_signal(signal.SIGKILL)
+            process.wait()
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_for(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def latest(run_dir, key):
+    rows = read_metrics(run_dir) if (run_dir / "metrics.jsonl").exists() else []
+    return next((row[key] for row in reversed(rows) if key in row), 0)
+
+
+def assert_refused(result, *words):
+    assert result.returncode == 1
+    assert len(result.stderr.strip().splitlines()) == 1, result.stderr
+    for word in words:
+        assert word in result.stderr
+
+
+def require_gl():
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("MUJOCO_GL", raising=False)
+            find_renderer()
+    except NoRenderer as error:
+        pytest.skip(str(error))
