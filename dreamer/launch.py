@@ -49,7 +49,6 @@ def train(config: Config, stop: StopSignal, launched_at: float) -> bool:
     with ExitStack() as stack:
         with stop.interruptible():
             trainer = Launch(config, stop, launched_at, stack).assemble()
-        stop.install()  # Ray puts in its own handler.
         complete = trainer.run()
     log.info(
         "%s Saved in %s",

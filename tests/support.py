@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from toy_envs import assert_counter_rows_are_whole
 
 from dreamer import launch
 from dreamer.cli.training import load_config
@@ -19,6 +20,10 @@ from dreamer.devices import Placement
 from dreamer.envs.rendering import NoRenderer, find_renderer
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
+from dreamer.replay.buffer import ReplayBuffer
+from dreamer.replay.storage import Storage
+from dreamer.runs.checkpoints import Checkpoints
+from dreamer.runs.journal import read_segments
 from dreamer.runs.metrics import read_metrics
 from dreamer.signals import StopSignal
 from dreamer.spaces import Field, Spaces
@@ -194,3 +199,35 @@ def require_gl():
             find_renderer()
     except NoRenderer as error:
         pytest.skip(str(error))
+
+
+def files_in(folder):
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
+
+
+def assert_stored_rows_are_whole(run_dir):
+    """For a run on Counter whose buffer has not wrapped. Returns how many rows it holds."""
+    checkpoint = Checkpoints(run_dir).newest_sound(with_replay=True)
+    config, length, tags, total = checkpoint.config, checkpoint.rows_per_stream, [], 0
+    for entry in checkpoint.content["replay"]:
+        storage = Storage(
+            row_layout(checkpoint.spaces, config.model.rssm), config.collector.envs, length
+        )
+        ReplayBuffer(storage, 1).load_state_dict(
+            entry["state"], read_segments(run_dir / "replay", entry)
+        )
+        for stream in storage.cursor.nonzero()[0]:
+            rows = {
+                key: column[stream * length :][: storage.cursor[stream]]
+                for key, column in storage.columns.items()
+            }
+            assert_counter_rows_are_whole(rows)
+            assert rows["h"][1:].any(1)[~rows["is_first"][1:]].all()
+            tags.append(rows["vector"][0, 0])
+        total += len(storage)
+    assert len(set(tags)) == len(tags), "two environments share a seed"
+    return total

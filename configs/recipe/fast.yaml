@@ -8,34 +8,34 @@ env:
   cheap_rendering: true  # no shadows, reflections or multisampling
 
 collector:
-  envs: 16               # in total, over all workers
+  envs: 4                # in total, over all workers
 
 prefill:
-  steps: 2000            # agent steps before the first update
+  steps: 1000            # agent steps before the first update
   random: false          # collect them at random, not with the untrained policy
   updates: null          # owed when they are in; null is their share at the train ratio
 
 replay:
   capacity: 1_000_000    # rows; a shorter run allocates only what it can fill
-  online: false          # train on each new window once before sampling uniformly
+  online: true           # train on each new window once before sampling uniformly
 
 model:
   layer: {activation: silu, norm: true, init: truncated}
   rssm:
     cell: normed
-    recurrent: 96
-    width: 96
+    recurrent: 128
+    width: 128
     prior_layers: 1
     latent: gaussian
-    variables: 24
+    variables: 32
     classes: 1           # categorical latents only
     deviation: sigmoid   # Gaussian latents only, like min_std
-    min_std: 0.1
-  vector: {standardise: false, width: 96, encoder_layers: 1, decoder_layers: 2}
+    min_std: 0.03
+  vector: {standardise: true, width: 128, encoder_layers: 1, decoder_layers: 2}
   image: {network: patch, channels: 16}
   reward: {layers: 2, width: 64, output: gaussian, unit: 1, init_scale: 0}
   continuation: {enabled: true, layers: 1, width: 32, includes_discount: false}
-  critic: {layers: 2, width: 96, output: gaussian, unit: 10, init_scale: 0}
+  critic: {layers: 2, width: 96, output: gaussian, unit: 20, init_scale: 0}
   actor:
     layers: 2
     width: 96
@@ -49,7 +49,7 @@ model:
 
 learner:
   batch_size: 32
-  length: 12             # trained rows per window
+  length: 8              # trained rows per window
   context: state         # what a window takes from the row before it: state, action or none
   scale_rewards: true    # divide rewards by their running root mean square
   free_nats: 1
@@ -57,16 +57,16 @@ learner:
   horizon: 8
   imagine_every: 2       # every n-th row starts a rollout
   imagine_from_last: true
-  discount: 0.97
+  discount: 0.98
   return_lambda: 0.95
   value_includes_arrival: false
   actor_gradient: dynamics   # discrete choices always use reinforce
-  entropy: 1e-3
+  entropy: 5e-3
   scale_returns: true
   slow_critic_rate: 0.1      # 0 for no slow critic
   weights:
-    vector: 3
-    category: 3
+    vector: 10
+    category: 10
     image: 1
     reward: 10
     continuation: 10

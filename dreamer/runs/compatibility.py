@@ -19,6 +19,8 @@ SHOWN = 6
 
 def differences(stored: Config, wanted: Config) -> dict[str, str]:
     before, after = (flatten(dataclasses.asdict(config)) for config in (stored, wanted))
+    for settings in (before, after):
+        settings.pop("env.kwargs", None)  # Here only when empty; otherwise its keys are.
     keys = [key for key in before | after if before.get(key) != after.get(key) and key != "run_dir"]
     return {key: f"{key} {before.get(key)} -> {after.get(key)}" for key in keys}
 

@@ -58,7 +58,8 @@ class Progress:
     def show(
         self, frames: int, updates: int, mean_return: float | None, final: bool = False
     ) -> None:
-        status = f"return {'-' if mean_return is None else format(mean_return, '.4g')}, {updates:,} updates"
+        shown = "-" if mean_return is None else f"{mean_return:.4g}"
+        status = f"return {shown}, {updates:,} updates"
         if self._bar is not None:
             if new := min(frames, self._total) - self._bar.n:
                 self._bar.set_postfix_str(status, refresh=False)

@@ -1,0 +1,42 @@
+# Torch's wheels carry their own CUDA libraries, so the host needs only the NVIDIA driver and
+# container toolkit.
+FROM python:3.11.11-slim-bookworm
+
+# g++ for torch.compile and Triton; EGL to render on the GPU, and OSMesa without one.
+# Debian keeps only the newest build of a package, so pinning these would break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ libegl1 libgl1 libopengl0 libosmesa6 \
+    && rm -rf /var/lib/apt/lists/*
+
+# Without this vendor file, EGL does not find the NVIDIA driver and renders in software.
+RUN mkdir -p /usr/share/glvnd/egl_vendor.d \
+    && echo '{"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}' \
+        > /usr/share/glvnd/egl_vendor.d/10_nvidia.json
+
+# Dependencies come before the source, so that editing it does not install them again.
+COPY pyproject.toml constraints.txt /opt/dreamer/
+RUN python -c "import tomllib; p = tomllib.load(open('/opt/dreamer/pyproject.toml', 'rb'))['project']; \
+extras = p['optional-dependencies']; \
+print(*p['dependencies'], *extras['gym'], *extras['export'], *extras['plot'], sep='\n')" > /tmp/requirements.txt \
+    && pip install --no-cache-dir -c /opt/dreamer/constraints.txt -r /tmp/requirements.txt
+
+COPY README.md /opt/dreamer/
+COPY configs /opt/dreamer/configs
+COPY dreamer /opt/dreamer/dreamer
+# /data is open to all so that `--user` works with a named volume too.
+RUN pip install --no-cache-dir --no-deps /opt/dreamer \
+    && useradd --uid 1000 --home-dir /data dreamer \
+    && install -d -m 1777 /data
+
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics \
+    HOME=/data \
+    USER=dreamer \
+    TORCHINDUCTOR_CACHE_DIR=/data/cache/inductor \
+    PYTHONUNBUFFERED=1
+USER 1000
+WORKDIR /data
+VOLUME /data
+
+# In exec form Python is process 1, and gets SIGTERM itself.
+ENTRYPOINT ["python", "-m", "dreamer.train"]

@@ -1,0 +1,88 @@
+import ipaddress
+import secrets
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import (
+    PATIENCE,
+    TESTS,
+    alive,
+    assert_stored_rows_are_whole,
+    child_environment,
+    latest,
+    toy,
+    train_here,
+    training,
+    wait_for,
+)
+
+pytest.importorskip("ray")
+
+
+def test_a_local_ray_stays_on_loopback_replaces_an_actor_and_stops_on_a_signal(tmp_path):
+    run_dir, faulty = (
+        tmp_path / "run",
+        toy("Counter", length=30, fault="kill", at=20, once_in=tmp_path),
+    )
+    with training(run_dir, *faulty, "collector=ray", "frames=1e6") as process:
+        wait_for(lambda: latest(run_dir, "collector/restarts") and latest(run_dir, "frames") > 600)
+        members = [member for member in process.children(recursive=True) if alive(member)]
+        addresses = [
+            ipaddress.ip_address(c.laddr.ip)
+            for m in (process, *members)
+            for c in m.net_connections("tcp")
+        ]
+        assert addresses
+        assert all(
+            (getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses
+        )
+        (raylet,) = [member for member in members if member.name() == "raylet"]
+        assert {
+            "RAY_AUTH_MODE": "token",
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }.items() <= raylet.environ().items()
+        assert not any(
+            part.endswith("dashboard/dashboard.py")
+            for member in members
+            for part in member.cmdline()
+        )
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(PATIENCE) == 128 + signal.SIGTERM
+        wait_for(lambda: not any(map(alive, members)))
+    stored = assert_stored_rows_are_whole(run_dir)
+    train_here(run_dir, *faulty, "collector=inline", f"frames={stored + 100}")
+    assert assert_stored_rows_are_whole(run_dir) > stored
+
+
+def test_removing_a_node_loses_nothing_stored_and_the_run_finishes(tmp_path):
+    shared = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # Only the trainer can import the environment's module, so it has to be sent along.
+    (tmp_path / "my_envs.py").write_text((TESTS / "toy_envs.py").read_text())
+    own = shared | {"PYTHONPATH": f"{TESTS.parent}:{tmp_path}"}
+    settings = (
+        *toy("Counter", delay=0.002),
+        "env.id=my_envs:Counter-v0",
+        "collector=ray",
+        "collector.workers=2",
+        "frames=6000",
+        "train_ratio=0.2",
+    )
+    with subprocess.Popen(
+        [sys.executable, TESTS / "ray_cluster.py"],
+        env=child_environment(shared),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as cluster:
+        address, run_dir = cluster.stdout.readline().strip(), tmp_path / "run"
+        assert address.startswith("127.0.0.1:")
+        with training(
+            run_dir, *settings, f"collector.address={address}", environment=own
+        ) as process:
+            wait_for(lambda: latest(run_dir, "frames") > 1000 or process.poll() is not None)
+            print(file=cluster.stdin, flush=True)
+            assert process.wait(PATIENCE) == 0, process.log.read_text()
+    assert latest(run_dir, "collector/restarts") >= 1
+    assert assert_stored_rows_are_whole(run_dir) == latest(run_dir, "replay/rows") > 6000

@@ -1,0 +1,150 @@
+import pytest
+from support import SMALL_RUN, assert_refused, command, toy
+
+from dreamer.cli.composition import CONFIGS
+from dreamer.cli.training import load_config
+from dreamer.devices import choose_device
+from dreamer.envs.protocol import make_environment
+from dreamer.errors import DreamerError
+from dreamer.runs.directory import choose_path
+from dreamer.runs.metrics import read_metrics
+
+
+@pytest.mark.parametrize("typed", ["1e6", "1_000_000", "1000000.0", "1E6"])
+def test_numbers_as_people_type_them(typed):
+    frames = load_config([f"frames={typed}"]).frames
+    assert (frames, type(frames)) == (10**6, int)
+
+
+def test_names_ignore_case_and_paths_are_taken_literally(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = load_config(
+        [
+            "env=Walker",
+            "env.task=Run",
+            "recipe=V3",
+            "size=12M",
+            "compile=False",
+            "run_dir=~/it's my run (2), é=1",
+        ]
+    )
+    assert (config.env.name, config.model.rssm.recurrent, config.compile) == (
+        "walker-run",
+        2048,
+        "false",
+    )
+    assert choose_path(config) == tmp_path / "it's my run (2), é=1"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("frame=3", "Unknown key 'frame'. Did you mean 'frames'"),
+        ("+typo=1", "Unknown key 'typo'"),
+        ("++collector.worker=1", "Did you mean 'collector.workers'"),
+        ("env=wlaker", "Did you mean 'walker'"),
+        ("env.obs=pixel", "Did you mean 'pixels'"),
+        ("recipe=v3 size=13m", "size cannot be '13m'"),
+        ("size=12m", "size is for recipe=v3"),
+        ("frames=0", "frames must be at least 1"),
+        ("frames=1.5", "frames must be a whole number"),
+        ("frames=100k", "frames must be a finite number"),
+        ("frames=(", "frames"),
+        ("train_ratio=nan", "train_ratio must be a finite number"),
+        ("learner.discount=2", "learner.discount must be at most 1"),
+        ("learner=3", "learner"),
+        ("seed=0,1", "Add -m"),
+        ("walker", "write key=value"),
+        ("env=gym", "env.id is missing"),
+        ("env.id=CartPole-v1", "add env=gym"),
+        ("collector.workers=99", "exceeds collector.envs"),
+        ("replay.capacity=10", "replay.capacity must be at least"),
+        ("collector.address=auto", "add collector=ray"),
+    ],
+)
+def test_mistakes_get_one_line_that_names_the_key(overrides, message):
+    with pytest.raises(DreamerError, match=message) as caught:
+        load_config(overrides.split())
+    assert "\n" not in str(caught.value)
+
+
+def test_devices():
+    with pytest.raises(DreamerError, match="Did you mean 'cuda'"):
+        choose_device("cdua")
+    with pytest.raises(DreamerError, match="device=cuda:99 needs"):
+        choose_device("cuda:99")
+
+
+def test_the_command_refuses_without_a_traceback_or_a_directory(tmp_path):
+    assert_refused(command("train", "+typo=1", cwd=tmp_path), "typo")
+    assert_refused(
+        command("train", "replay.capacity=1e12", "frames=1e13", cwd=tmp_path), "replay.storage=disk"
+    )
+    assert_refused(
+        command(
+            "train", "replay.capacity=1e12", "frames=1e13", "replay.storage=disk", cwd=tmp_path
+        ),
+        "of disk",
+    )
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("header", ["", "# @package _global_\r\n"])
+def test_a_users_directory_adds_environments_and_recipes(tmp_path, encoding, header):
+    files = {
+        "env/pole.yaml": "suite: gym\r\nid: CartPole-v1  # é\r\naction_repeat: 1\r\n",
+        "recipe/mine.yml": f"{header}defaults: [fast, _self_]\r\n"
+        "train_ratio: 7\r\nlearner: {horizon: 5}\r\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_bytes(text.encode(encoding))
+    config = load_config(["env=pole", "recipe=mine"], [str(tmp_path)])
+    assert (
+        config.env.id,
+        config.env.action_repeat,
+        config.train_ratio,
+        config.learner.horizon,
+    ) == ("CartPole-v1", 1, 7, 5)
+    (tmp_path / "env/pole.yaml").write_text("suite: gym\nidd: CartPole-v1\n")
+    with pytest.raises(DreamerError, match=r"Unknown key 'env\.idd'"):
+        load_config(["env=pole"], [str(tmp_path)])
+
+
+def test_every_shipped_environment_loads():
+    names = {path.stem for path in CONFIGS.glob("env/*.yaml")} - {"dmc", "gym"}
+    assert all(
+        make_environment(load_config([f"env={name}"]).env, 0).spaces.action_size for name in names
+    )
+
+
+def test_v3_presets_follow_the_observation_type():
+    state, pixels = (load_config(["recipe=v3", f"env.obs={obs}"]) for obs in ("state", "pixels"))
+    assert (state.size, state.train_ratio, pixels.size, pixels.train_ratio) == (
+        "1m",
+        1024,
+        "200m",
+        256,
+    )
+    assert (pixels.model.rssm.recurrent, pixels.model.rssm.width, pixels.model.rssm.classes) == (
+        8192,
+        1024,
+        64,
+    )
+    assert not pixels.env.cheap_rendering
+
+
+def test_a_multirun_gives_separate_runs(tmp_path):
+    result = command(
+        "train",
+        "-m",
+        *SMALL_RUN,
+        *toy("Counter"),
+        "collector=inline",
+        "seed=0,1",
+        f"run_dir={tmp_path}",
+    )
+    assert result.returncode == 0, result.stderr
+    losses = [read_metrics(tmp_path / f"seed={seed}")[-1]["loss/total"] for seed in (0, 1)]
+    assert losses[0] != losses[1]

@@ -1,0 +1,203 @@
+"""The rows of the fault table in docs/runs.md that need a whole trainer process."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import (
+    PATIENCE,
+    SMALL_RUN,
+    TESTS,
+    alive,
+    assert_stored_rows_are_whole,
+    child_environment,
+    latest,
+    toy,
+    train,
+    train_here,
+    training,
+    wait_for,
+)
+
+from dreamer.errors import DreamerError
+from dreamer.runs.checkpoints import Checkpoints, load_newest
+from dreamer.runs.metrics import read_metrics
+
+ENDLESS = (*toy("Counter"), "frames=1e6")
+INLINE = (*toy("Counter"), "collector=inline")
+
+
+def sabotaged(run_dir, fault, *overrides):
+    return training(
+        run_dir, *overrides, entry=[TESTS / "sabotaged_train.py"], environment={"SABOTAGE": fault}
+    )
+
+
+def assert_stops_and_saves(process, run_dir, number):
+    children = process.children(recursive=True)
+    process.send_signal(number)
+    assert process.wait(10) == 128 + number
+    assert "Traceback" not in process.log.read_text()
+    assert not any(map(alive, children))
+    assert assert_stored_rows_are_whole(run_dir) >= latest(run_dir, "steps") > 0
+
+
+@pytest.mark.parametrize(("number", "prefill"), [(signal.SIGTERM, 64), (signal.SIGINT, 10**6)])
+def test_a_signal_saves_and_a_second_trainer_is_refused(tmp_path, number, prefill):
+    run_dir = tmp_path / "run"
+    with training(run_dir, *ENDLESS, f"prefill.steps={prefill}") as process:
+        wait_for(lambda: latest(run_dir, "frames") > 300)
+        config = (run_dir / "config.yaml").read_text()
+        with pytest.raises(DreamerError, match="Another trainer"):
+            train_here(run_dir, *INLINE)
+        assert (run_dir / "config.yaml").read_text() == config
+        assert_stops_and_saves(process, run_dir, number)
+
+
+def test_a_signal_interrupts_compiling(tmp_path):
+    with sabotaged(tmp_path / "run", "stall_in_compile", *INLINE, "compile=true") as process:
+        wait_for(lambda: "stalled" in process.log.read_text())
+        assert_stops_and_saves(process, tmp_path / "run", signal.SIGTERM)
+
+
+def test_a_signal_lets_a_save_finish(tmp_path):
+    with sabotaged(
+        tmp_path / "run", "signal_in_save", *INLINE, "frames=1e6", "checkpoint.every_seconds=0.5"
+    ) as process:
+        assert process.wait(PATIENCE) == 128 + signal.SIGTERM
+    assert len(list(tmp_path.glob("run/checkpoints/*/manifest.json"))) == 2
+    assert_stored_rows_are_whole(tmp_path / "run")
+
+
+def test_a_second_signal_exits_at_once(tmp_path):
+    with sabotaged(tmp_path / "run", "stall_in_save", *INLINE) as process:
+        wait_for(lambda: "stalled" in process.log.read_text())
+        process.send_signal(signal.SIGINT)
+        wait_for(lambda: "Stopping" in process.log.read_text())
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(5) == 130
+
+
+def test_a_killed_trainer_leaves_no_process_or_shared_memory_and_resumes(tmp_path):
+    run_dir = tmp_path / "run"
+    with training(
+        run_dir, *ENDLESS, "checkpoint.every_seconds=0.3", "wandb.mode=offline"
+    ) as process:
+        wait_for(lambda: latest(run_dir, "frames") > 1000 and list(run_dir.glob("wandb/*/*.wandb")))
+        children = process.children()
+        mapped = [region.path for member in (process, *children) for region in member.memory_maps()]
+        assert any("memfd:dreamer" in path for path in mapped)
+        assert not any(path.startswith("/dev/shm") for path in mapped)  # So its size cannot matter.
+        process.kill()
+        wait_for(lambda: not any(map(alive, children)), seconds=5)
+    frames = [
+        row["frames"]
+        for row in train_here(run_dir, *INLINE, f"frames={latest(run_dir, 'frames') + 200}")
+    ]
+    assert frames == sorted(frames)
+    assert_stored_rows_are_whole(run_dir)
+
+
+def test_a_kill_at_any_stage_of_a_save_leaves_the_old_or_the_new_checkpoint(tmp_path):
+    run_dir, stages = tmp_path / "run", tmp_path / "stages"
+    stages.mkdir()
+    for frames in (100, 200):
+        old = train_here(run_dir, *INLINE, f"frames={frames}")[-1]["frames"]
+    with sabotaged(run_dir, f"photograph_save:{stages}", *INLINE) as process:
+        assert process.wait(PATIENCE) == -signal.SIGKILL
+    found = []
+    for stage in sorted(stages.iterdir()):
+        found.append(
+            Checkpoints(stage).newest_sound(with_replay=True).content["counters"]["frames"]
+        )
+        assert train_here(stage, *INLINE, "frames=450", "train_ratio=0")[-1]["frames"] >= 450
+        assert_stored_rows_are_whole(stage)
+        assert not list(stage.rglob("*.partial"))
+    assert len(found) > 15
+    assert found == sorted(found)
+    assert set(found) == {old, latest(run_dir, "frames")}
+
+
+@pytest.mark.parametrize("at", [1, 3])  # At start-up, and in a worker.
+def test_an_environment_that_always_fails_ends_the_run_with_its_traceback(tmp_path, at):
+    result = train(tmp_path, *toy("Counter", fault="raise", at=at))
+    assert result.returncode == 1
+    for expected in ("5 times in a row", "toy_envs.py", "RuntimeError: the planted fault"):
+        assert expected in result.stderr
+
+
+def test_updates_that_are_not_finite_stop_the_run_and_nothing_bad_is_saved(tmp_path):
+    result = train(tmp_path, *toy("Counter", length=1, fault="huge_reward", at=1), "frames=1e5")
+    assert result.returncode == 1
+    assert "not finite in 10 updates in a row" in result.stderr
+    tensors = load_newest(tmp_path).tensors()
+    assert all(value.isfinite().all() for value in tensors.values())
+    assert (
+        tensors["skips"],
+        tensors["optimiser.model.steps"],
+        tensors["agent.reward_moments"][2],
+    ) == (10, 0, 0)
+
+
+def test_on_a_full_disk_training_goes_on_and_the_last_checkpoint_survives(tmp_path):
+    if subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
+        pytest.skip("needs a mount namespace for a small disk")
+    slow = (*toy("Counter", delay=0.002), "collector=inline")
+    saved = train_here(tmp_path / "run", *slow)[-1]["frames"]
+    (tmp_path / "disk").mkdir()
+    script = """
+        mount -t tmpfs -o size=64m none /dev/shm
+        mount -t tmpfs -o size=1m none disk && cp -r run disk/
+        newer() { [[ $(wc -l <disk/run/metrics.jsonl) -gt $(wc -l <run/metrics.jsonl) ]]; }
+        (until newer || [[ -e status ]]; do sleep 0.05; done; cat /dev/zero >disk/filler) &
+        "$@" run_dir=disk/run >log 2>&1; echo $? >status; wait; cp -r disk/run after
+    """
+    arguments = [
+        sys.executable,
+        "-m",
+        "dreamer.train",
+        *SMALL_RUN,
+        *slow,
+        "frames=2000",
+        "checkpoint.every_seconds=0.5",
+    ]
+    subprocess.run(
+        ["unshare", "-rm", "bash", "-c", script, "-", *arguments],
+        cwd=tmp_path,
+        env=child_environment(),
+        timeout=PATIENCE,
+        check=True,
+    )
+    log = (tmp_path / "log").read_text()
+    assert (tmp_path / "status").read_text() == "1\n"
+    assert "Traceback" not in log
+    assert "/2,000 frames" in log
+    assert "final checkpoint was not saved: No space left" in log
+    assert assert_stored_rows_are_whole(tmp_path / "after") >= saved
+    assert read_metrics(tmp_path / "after")
+
+
+@pytest.mark.parametrize(
+    "body", ["raise RuntimeError('no service')", "import time; time.sleep(600)"]
+)
+def test_wandb_that_raises_or_hangs_costs_the_run_nothing(tmp_path, body, monkeypatch, caplog):
+    (tmp_path / "wandb.py").write_text(body)
+    monkeypatch.syspath_prepend(tmp_path)
+    rows = train_here(
+        tmp_path / "run",
+        *toy("Counter", length=1),
+        "collector=inline",
+        "train_ratio=0",
+        "frames=5000",
+        "wandb.mode=offline",
+        "wandb.timeout=2",
+    )
+    assert sum("episode/return" in row for row in rows) == rows[-1]["steps"] >= 5000
+    assert "Leaving wandb behind" in caplog.text
+    assert load_newest(tmp_path / "run").content["metrics_bytes"] == os.path.getsize(
+        tmp_path / "run/metrics.jsonl"
+    )
