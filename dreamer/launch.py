@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from typing import TypeVar
 
 import torch
 
@@ -22,10 +23,8 @@ from dreamer.learning.learner import Learner
 from dreamer.learning.pipeline import make_pipeline
 from dreamer.learning.ranks import Ranks
 from dreamer.profiling import Timers, Trace
-from dreamer.records import block_bytes, row_layout
 from dreamer.replay import budget
 from dreamer.replay.buffer import ReplayBuffer
-from dreamer.replay.storage import Storage
 from dreamer.runs import wandb_sink
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_resumable, differences
@@ -41,7 +40,7 @@ from dreamer.training.snapshots import Snapshots
 
 log = logging.getLogger(__name__)
 
-HURRIED_WANDB_SECONDS = 3.0
+T = TypeVar("T")
 
 
 def train(config: Config, stop: StopSignal, launched_at: float) -> bool:
@@ -66,92 +65,65 @@ class Launch:
     ) -> None:
         self.stop, self.launched_at, self.stack = stop, launched_at, stack
         self.placement = _place(config)
-        self.ranks = stack.enter_context(
-            closing(Ranks.join(self.placement.device, config.rank_timeout))
-        )
+        self.ranks = self._own(Ranks.join(self.placement.device, config.rank_timeout))
         self.path = self.ranks.share(choose_path(config))[0]
         self.config = dataclasses.replace(config, run_dir=str(self.path))
 
     def assemble(self) -> Trainer:
-        config, ranks, own = (
-            self.config,
-            self.ranks,
-            lambda part: self.stack.enter_context(closing(part)),
-        )
-        exists = ranks.share(ranks.leads and read_run_id(self.path) is not None)[0]
-        directory = own(RunDirectory(self.path)) if ranks.leads and exists else None
+        config, ranks = self.config, self.ranks
+        # An existing run is locked before it is read; a new one is made only after the checks.
+        resuming = ranks.share(ranks.leads and read_run_id(self.path) is not None)[0]
+        directory = self._own(RunDirectory(self.path)) if ranks.leads and resuming else None
         spaces, renderer = probe_environment(
             config.env, config.collector.handshake_timeout, config.collector.max_failures
         )
         compile_mode = compilation.resolve_mode(config.compile)
         wandb_mode = wandb_sink.resolve_mode(config.wandb.mode) if ranks.leads else "disabled"
-        checkpoint = self._find_checkpoint(spaces) if exists else None
-        counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
-        shape = (config.collector.envs, self._rows_per_stream(checkpoint))
-        layout = row_layout(spaces, config.model.rssm)
-        nbytes = block_bytes(layout, shape)
-        budget.check_room(config, nbytes, self.path)
+        checkpoint = self._find_checkpoint(spaces) if resuming else None
+        plan = budget.plan_replay(
+            config, spaces, ranks.count, checkpoint.rows_per_stream if checkpoint else 0
+        )
+        budget.check_room(config, plan, self.path)
         learner = Learner(config.model, config.learner, spaces, self.placement, config.seed, ranks)
-        workers = own(make_workers(config, sum(map(len, learner.agent.acting_tensors()))))
-
+        workers = self._own(make_workers(config, sum(map(len, learner.agent.acting_tensors()))))
         if ranks.leads:
-            directory = directory or own(RunDirectory(self.path))
+            directory = directory or self._own(RunDirectory(self.path))
             directory.write_config(config)
-            self._introduce(
-                learner,
-                renderer,
-                f"{shape[0] * shape[1]:,} rows, "
-                f"{budget.readable_size(nbytes)} ({config.replay.storage})",
-            )
+            self._introduce(learner, renderer, str(plan))
         ranks.share(None)  # The directory exists from here on.
+
+        counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
         traces = self.path / "profile" if config.profile.enabled and ranks.leads else None
-        collector = Collector(
-            config, spaces, workers, [config.seed, ranks.index, counters.steps], traces
-        )
-        memory = (
-            budget.reserve_on_disk(self.path, nbytes) if config.replay.storage == "disk" else None
-        )
-        storage = Storage(layout, *shape, memory)
-        replay = ReplayBuffer(
-            storage, config.learner.window, config.replay.online, config.seed + (ranks.index << 32)
-        )
+        entropy = [config.seed, ranks.index, counters.steps]
+        collector = Collector(config, spaces, workers, entropy, traces)
+        storage, seed = plan.allocate(self.path), config.seed + (ranks.index << 32)
+        replay = ReplayBuffer(storage, config.learner.window, config.replay.online, seed)
         limiter = _make_limiter(config, ranks.count)
         snapshots = Snapshots(config, self.path, learner, replay, limiter)
         if checkpoint:
             snapshots.restore(checkpoint)
-        monitor = self._make_monitor(counters, checkpoint, directory, wandb_mode)
-        timers = Timers()
+        monitor, timers = self._make_monitor(counters, checkpoint, directory, wandb_mode), Timers()
         pipeline = make_pipeline(learner, timers)
-        schedule = own(
-            compilation.CompileSchedule(
-                learner, compile_mode, config.collector.kind == "inline" or config.profile.enabled
+        # A trace should show the update that the rest of the run uses.
+        repeatable = config.collector.kind == "inline" or config.profile.enabled
+        schedule = self._own(compilation.CompileSchedule(learner, compile_mode, repeatable))
+        reports = trace = None
+        if ranks.leads:
+            reports = self._own(
+                Reports(config, self.path, learner, pipeline, storage, monitor, timers)
             )
-        )
-        reports = (
-            own(Reports(config, self.path, learner, pipeline, storage, monitor, timers))
-            if ranks.leads
-            else None
-        )
-        trace = (
-            own(Trace(traces / "learner.json", config.profile.warmup, config.profile.steps))
-            if traces
-            else None
-        )
+        if traces:
+            trace = self._own(
+                Trace(traces / "learner.json", config.profile.warmup, config.profile.steps)
+            )
         return Trainer(
-            config,
-            collector,
-            limiter,
-            replay,
-            pipeline,
-            schedule,
-            ranks,
-            monitor,
-            snapshots,
-            reports,
-            timers,
-            trace,
-            self.stop,
-        )
+            config, collector, limiter, replay, pipeline, schedule, ranks, monitor, snapshots,
+            reports, timers, trace, self.stop,
+        )  # fmt: skip
+
+    def _own(self, part: T) -> T:
+        self.stack.callback(part.close)  # type: ignore[attr-defined]
+        return part
 
     def _find_checkpoint(self, spaces: Spaces) -> Checkpoint | None:
         checkpoints = Checkpoints(self.path)
@@ -169,10 +141,6 @@ class Launch:
                 log.info("The run has reached its frames; raise frames to train on.")
         return checkpoint
 
-    def _rows_per_stream(self, checkpoint: Checkpoint | None) -> int:
-        held = checkpoint.rows_per_stream if checkpoint else 0
-        return max(held, budget.rows_per_stream(self.config, self.ranks.count))
-
     def _make_monitor(
         self,
         counters: Counters,
@@ -183,21 +151,15 @@ class Launch:
         if directory is None:
             return Monitor(counters, self.launched_at, None, None, None)
         config, wandb = self.config, None
-        metrics = self.stack.enter_context(
-            closing(
-                MetricsFile(self.path, checkpoint.content["metrics_bytes"] if checkpoint else 0)
-            )
-        )
+        kept = checkpoint.content["metrics_bytes"] if checkpoint else 0
+        metrics = self._own(MetricsFile(self.path, kept))
         if wandb_mode != "disabled":
-            wandb = sink = wandb_sink.WandbSink(
-                config.wandb, wandb_mode, self.path, directory.id, dataclasses.asdict(config)
+            settings = dataclasses.asdict(config)
+            wandb = wandb_sink.WandbSink(
+                config.wandb, wandb_mode, self.path, directory.id, settings
             )
-            self.stack.callback(
-                lambda: sink.close(
-                    HURRIED_WANDB_SECONDS if self.stop.requested else config.wandb.timeout
-                )
-            )
-        progress = self.stack.enter_context(closing(Progress(counters.frames, config.frames)))
+            self.stack.callback(wandb.close, hurried=lambda: self.stop.requested)
+        progress = self._own(Progress(counters.frames, config.frames))
         return Monitor(counters, self.launched_at, metrics, wandb, progress)
 
     def _introduce(self, learner: Learner, renderer: str | None, replay: str) -> None:

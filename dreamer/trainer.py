@@ -47,13 +47,15 @@ class Trainer:
         """Train until `config.frames` (True) or a signal (False), and save either way."""
         try:
             complete = self._loop()
+            if complete and self.reports:
+                with self.stop.interruptible():
+                    self.reports.finish()
+        except Interrupted:
+            complete = False
         except DreamerError:
             if self.ranks.count == 1:  # The other ranks are not here to add their part.
                 self._save()
             raise
-        if complete and self.reports:
-            with suppress(Interrupted), self.stop.interruptible():
-                self.reports.finish()
         if problem := self._save():
             raise DreamerError(
                 f"The final checkpoint was not saved: {problem}. Free some space, then resume."

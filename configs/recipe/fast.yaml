@@ -16,7 +16,7 @@ prefill:
   updates: null          # owed when they are in; null is their share at the train ratio
 
 replay:
-  capacity: 1_000_000    # rows; a shorter run allocates only what it can fill
+  capacity: 1_000_000    # rows; only those in use take memory
   online: true           # train on each new window once before sampling uniformly
 
 model:

@@ -108,7 +108,7 @@ class RayWorkers:
             fatal = isinstance(error.cause, DreamerError)
             return Failure(str(error.cause) if fatal else error.traceback_str.rstrip(), fatal)
         except errors.RayError as error:
-            return Failure(f"Ray lost it ({type(error).__name__}).")
+            return Failure(f"{error}\nRay lost it ({type(error).__name__}).")
         if isinstance(result, Ready):
             return result
         serial, columns, summary = result
@@ -133,10 +133,8 @@ def local_ray() -> Iterator[Any]:
 
 def _connect(config: Config) -> Any:
     address, handler = config.collector.address, signal.getsignal(signal.SIGTERM)
-    options = {
-        "runtime_env": {"py_modules": _user_modules(config.env.id)},
-        "logging_level": "error",
-    }
+    modules = _user_modules(config.env.id)  # Ray fails on an empty list.
+    options = {"runtime_env": {"py_modules": modules} if modules else {}, "logging_level": "error"}
     try:
         if address is None:
             with local_ray() as ray:

@@ -5,26 +5,64 @@ import math
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from dreamer.config import Config
 from dreamer.errors import DreamerError
+from dreamer.records import Layout, block_bytes, row_layout
+from dreamer.replay.storage import Storage
+from dreamer.spaces import Spaces
 
-# Reset rows come on top of agent steps, and some workers run ahead of others.
-HEADROOM = 1.25
+HEADROOM = 1.1  # Reset rows come on top of agent steps.
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 PROCESS_BYTES = 400 * 2**20  # Roughly, of the trainer and of each worker, before replay.
 CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
 
-def rows_per_stream(config: Config, ranks: int = 1) -> int:
-    """`replay.capacity` shared between the streams, or less if the run cannot fill that."""
-    streams = config.collector.envs
-    steps = config.frames / config.env.action_repeat / ranks
-    needed = math.ceil(HEADROOM * steps / streams) + 2 * config.collector.rollout_length
-    return min(config.replay.capacity // streams, max(needed, config.learner.window))
+class ReplayPlan(NamedTuple):
+    layout: Layout
+    shape: tuple[int, int]  # Streams, and rows in each.
+    expected_rows: int  # At the end of the run. Only rows in use take memory.
+    on_disk: bool
+
+    @property
+    def expected_bytes(self) -> int:
+        return block_bytes(self.layout, (self.expected_rows,))
+
+    @property
+    def reserved_bytes(self) -> int:
+        return block_bytes(self.layout, self.shape)
+
+    def allocate(self, run_dir: Path) -> Storage:
+        if self.on_disk:
+            return Storage(self.layout, *self.shape, reserve_on_disk(run_dir, self.reserved_bytes))
+        memory = mmap.mmap(-1, self.reserved_bytes, mmap.MAP_PRIVATE | MAP_NORESERVE)
+        return Storage(self.layout, *self.shape, memory)
+
+    def __str__(self) -> str:
+        where = "on disk" if self.on_disk else "in memory"
+        return f"about {self.expected_rows:,} rows, {readable_size(self.expected_bytes)} {where}"
+
+
+def plan_replay(config: Config, spaces: Spaces, ranks: int, stored_per_stream: int) -> ReplayPlan:
+    """Streams share `replay.capacity` evenly, but are no longer than the run could make them."""
+    collector, capacity = config.collector, config.replay.capacity
+    steps = math.ceil(config.frames / config.env.action_repeat)
+    # At the most, one worker collects everything, in episodes of one step and so of two rows.
+    most = 2 * steps // (collector.envs // collector.workers)
+    most += 4 * collector.rollout_length + config.learner.window
+    length = max(stored_per_stream, min(capacity // collector.envs, most))
+    return ReplayPlan(
+        row_layout(spaces, config.model.rssm),
+        (collector.envs, length),
+        min(capacity, math.ceil(HEADROOM * steps / ranks)),
+        config.replay.storage == "disk",
+    )
 
 
 def memory_limit(
@@ -46,11 +84,10 @@ def memory_limit(
     return min(limits)
 
 
-def check_room(config: Config, nbytes: int, run_dir: Path) -> None:
-    """Refuse a buffer of `nbytes` that cannot fit in memory, or on disk beside its saved copy."""
+def check_room(config: Config, plan: ReplayPlan, run_dir: Path) -> None:
+    """Refuse a buffer that cannot fit in memory, or on disk beside its saved copy."""
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    nbytes *= local_ranks
-    on_disk = config.replay.storage == "disk"
+    nbytes, on_disk = plan.expected_bytes * local_ranks, plan.on_disk
     workers = config.collector.workers if config.collector.kind == "process" else 0
     memory = memory_limit() - PROCESS_BYTES * local_ranks * (1 + workers)
     if not on_disk and nbytes > max(memory, PROCESS_BYTES):
@@ -61,7 +98,10 @@ def check_room(config: Config, nbytes: int, run_dir: Path) -> None:
         )
     existing = next(path for path in (run_dir, *run_dir.parents) if path.exists())
     saved = sum(file.stat().st_size for file in run_dir.glob("replay/*.safetensors"))
-    needed, free = nbytes * (1 + on_disk) - saved, shutil.disk_usage(existing).free
+    needed, free = (
+        nbytes + on_disk * plan.reserved_bytes * local_ranks - saved,
+        shutil.disk_usage(existing).free,
+    )
     if needed > free:
         raise DreamerError(
             f"Replay and its checkpoints need {readable_size(needed)} of disk, but {existing} has "

@@ -5,7 +5,8 @@ import netrc
 import os
 import queue
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from dreamer.processes import Child, Failure
 log = logging.getLogger(__name__)
 
 MAX_WAITING_ROWS = 100_000
+HURRIED_SECONDS = 3.0
 
 
 def resolve_mode(mode: str) -> str:
@@ -54,7 +56,7 @@ class WandbSink:
             "dreamer.runs.wandb_sink:_serve", config, mode, run_dir, run_id, settings
         )
         self._rows: queue.SimpleQueue[Mapping[str, float | Path] | None] = queue.SimpleQueue()
-        self._failed = False
+        self._failed, self._timeout = False, config.timeout
         threading.Thread(target=self._send, daemon=True).start()  # A full socket blocks only it.
 
     def write(self, row: Mapping[str, float | Path]) -> None:
@@ -68,10 +70,14 @@ class WandbSink:
         else:
             self._rows.put(row)
 
-    def close(self, timeout: float) -> None:
+    def close(self, hurried: Callable[[], bool]) -> None:
+        """Wait for wandb to finish, but only briefly once `hurried`."""
         self._rows.put(None)
-        if not self._failed and (answer := self._child.receive(timeout)) is not True:
-            self._give_up(answer.reason if answer else f"It did not finish within {timeout:g} s.")
+        start = time.monotonic()
+        while not self._failed and (answer := self._child.receive(0.1)) is not True:
+            limit = HURRIED_SECONDS if hurried() else self._timeout
+            if answer or time.monotonic() - start > limit:
+                self._give_up(answer.reason if answer else f"It did not finish in {limit:g} s.")
         self._child.stop()
 
     def _give_up(self, reason: str) -> None:

@@ -66,7 +66,7 @@ def test_removing_a_node_loses_nothing_stored_and_the_run_finishes(tmp_path):
         "env.id=my_envs:Counter-v0",
         "collector=ray",
         "collector.workers=2",
-        "frames=6000",
+        "frames=3000",
         "train_ratio=0.2",
     )
     with subprocess.Popen(
@@ -81,8 +81,8 @@ def test_removing_a_node_loses_nothing_stored_and_the_run_finishes(tmp_path):
         with training(
             run_dir, *settings, f"collector.address={address}", environment=own
         ) as process:
-            wait_for(lambda: latest(run_dir, "frames") > 1000 or process.poll() is not None)
+            wait_for(lambda: latest(run_dir, "frames") > 500 or process.poll() is not None)
             print(file=cluster.stdin, flush=True)
             assert process.wait(PATIENCE) == 0, process.log.read_text()
     assert latest(run_dir, "collector/restarts") >= 1
-    assert assert_stored_rows_are_whole(run_dir) == latest(run_dir, "replay/rows") > 6000
+    assert assert_stored_rows_are_whole(run_dir) == latest(run_dir, "replay/rows") > 3000
