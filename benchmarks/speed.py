@@ -1,0 +1,161 @@
+"""Time updates, sampling and collection on the CPU, as ratios within one run.
+
+Run it on a quiet machine. TorchRL is timed too if it is installed.
+"""
+
+import argparse
+import importlib.util
+import resource
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch.utils.flop_counter import FlopCounterMode
+from updates import WALKER, make_learner, median_seconds, random_batch
+
+from dreamer.cli.training import load_config
+from dreamer.collection.stepper import Stepper
+from dreamer.devices import Placement, available_cores, configure_process
+from dreamer.learning.compilation import compile_learner
+from dreamer.learning.learner import Learner
+from dreamer.records import allocate, row_layout
+from dreamer.replay.buffer import ReplayBuffer
+from dreamer.replay.storage import Storage
+
+CPU = torch.device("cpu")
+HAS_TORCHRL = importlib.util.find_spec("torchrl") is not None
+
+
+def update_seconds(learner: Learner) -> float:
+    batch = random_batch(learner)
+    return median_seconds(lambda: learner.update(batch, learner.noise(0)))
+
+
+def time_updates(recipe: str, threads: int, variants: list[str]) -> None:
+    configure_process(threads)
+    matrix = torch.randn(1024, 1024)
+    rate = 2 * 1024**3 / median_seconds(lambda: matrix @ matrix, 1)
+    learner = make_learner(recipe, Placement(CPU))
+    with FlopCounterMode(display=False) as counter:
+        learner.backward(random_batch(learner), learner.noise(0))
+    flops = counter.get_total_flops()
+    print(
+        f"{recipe} update: {flops / 1e9:.2f} GFLOP; threads {threads}; "
+        f"float32 matmul {rate / 1e9:.0f} GFLOP/s"
+    )
+    for variant in variants:
+        rollout, precision = variant.split("/")
+        torch._dynamo.reset()
+        learner = make_learner(recipe, Placement(CPU, getattr(torch, precision)), rollout=rollout)
+        start = time.perf_counter()
+        if rollout != "eager":
+            compile_learner(learner)
+        ready, seconds = time.perf_counter() - start, update_seconds(learner)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+        print(
+            f"  {variant:<16}{seconds * 1e3:7.1f} ms, "
+            f"{flops / seconds / rate:.2f} of the matmul rate; "
+            f"ready in {ready:.0f} s; peak memory so far {peak:.0f} MB"
+        )
+
+
+def time_scaling() -> None:
+    configure_process(1)
+    learner = make_learner("fast", Placement(CPU))
+    base = update_seconds(learner)
+    for key in ("batch_size", "length"):
+        larger = make_learner("fast", Placement(CPU), **{key: 10 * getattr(learner.config, key)})
+        print(
+            f"fast update, eager, at 10 times the {key}: "
+            f"{update_seconds(larger) / base:.1f} times as long"
+        )
+
+
+def sample_between_writes(write: Callable[[], object], sample: Callable[[], object]) -> float:
+    times = []
+    for _ in range(100):
+        write()
+        start = time.perf_counter()
+        sample()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def time_sampling(rows: int) -> None:
+    configure_process(1)
+    layout = row_layout(WALKER, load_config().model.rssm)
+    del layout["h"], layout["z"]
+    ours, chunk = ReplayBuffer(Storage(layout, 16, rows // 16), 64), allocate(layout, (250, 16))
+    for _ in range(rows // chunk.numel()):
+        ours.append(0, chunk)
+    seconds = sample_between_writes(lambda: ours.append(0, chunk[:1]), lambda: ours.sample(16))
+    print(f"16x64 sample from {rows:,} rows: {seconds * 1e3:.3f} ms", end="")
+    if HAS_TORCHRL:
+        from torchrl import data
+
+        sampler = data.SliceSampler(slice_len=64, end_key="is_last")
+        theirs = data.ReplayBuffer(
+            storage=data.LazyTensorStorage(rows), sampler=sampler, batch_size=16 * 64
+        )
+        flat: TensorDict = allocate(layout, (4000,))
+        flat["is_last"][499::500] = True
+        for _ in range(rows // len(flat)):
+            theirs.extend(flat)
+        peer = sample_between_writes(lambda: theirs.extend(flat[:500]), theirs.sample)
+        print(f"; TorchRL {peer * 1e3:.2f} ms, {peer / seconds:.0f} times as long", end="")
+    print()
+
+
+def time_collection(envs: int) -> None:
+    configure_process(1)
+    config = load_config(["env=walker"])
+    from dreamer.envs.dmc import ControlSuite
+
+    env = ControlSuite(config.env, 0)
+    stepper, bare = Stepper(config, env.spaces, envs, 0, CPU), env._env
+    slot = allocate(row_layout(env.spaces, config.model.rssm), (50, envs))
+    actions = np.random.default_rng(0).uniform(-1, 1, (50 * envs, 6))
+
+    def bare_loop() -> None:
+        for action in actions.repeat(config.env.action_repeat, 0):
+            bare.step(action)
+
+    base = median_seconds(bare_loop)
+    blind, real = (
+        base / median_seconds(lambda how=how: stepper.fill(slot, how))
+        for how in ("random", "explore")
+    )
+    frame = base / len(actions) / config.env.action_repeat
+    print(
+        f"collecting {envs} walkers: {blind:.2f} of a bare loop ({frame * 1e3:.3f} ms a frame) "
+        f"at random, {real:.2f} with the policy"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", default=["fast", "v3", "scaling", "sampling", "collection"]
+    )
+    parser.add_argument(
+        "--variants",
+        default="eager/float32,loop/float32,loop/bfloat16",
+        help="eager, loop or scan, and a precision",
+    )
+    options = parser.parse_args()
+    variants = options.variants.split(",")
+    parts: dict[str, Callable[[], object]] = {
+        "fast": lambda: time_updates("fast", 1, variants),
+        "v3": lambda: time_updates("v3 1m", available_cores(), variants),
+        "scaling": time_scaling,
+        "sampling": lambda: [time_sampling(rows) for rows in (100_000, 1_000_000, 5_000_000)],
+        "collection": lambda: [time_collection(envs) for envs in (4, 16)],
+    }
+    for part in options.parts:
+        parts[part]()
+
+
+if __name__ == "__main__":
+    main()

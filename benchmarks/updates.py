@@ -1,0 +1,53 @@
+"""What the update benchmarks share. Needs only torch and tensordict."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dreamer.config import LearnerConfig, ModelConfig
+from dreamer.devices import Placement
+from dreamer.learning.learner import Learner
+from dreamer.records import allocate, row_layout
+from dreamer.schema import parse
+from dreamer.spaces import Field, Spaces
+
+# The recipes with Hydra's work already done. A test keeps this equal to configs/.
+RECIPES = json.loads(Path(__file__).with_name("recipes.json").read_text())
+WALKER = Spaces(
+    (Field((), "vector", (24,), "float32"),),
+    (Field((), "vector", (6,), "float32", (-1,) * 6, (1,) * 6),),
+)
+
+
+def make_learner(recipe: str, placement: Placement, **changes: Any) -> Learner:
+    model, learner = (
+        parse(ModelConfig, RECIPES[recipe]["model"]),
+        parse(LearnerConfig, RECIPES[recipe]["learner"]),
+    )
+    return Learner(model, replace(learner, **changes), WALKER, placement)
+
+
+def random_batch(learner: Learner) -> dict[str, torch.Tensor]:
+    """On the host."""
+    shape = (learner.config.batch_size, learner.config.window)
+    batch = dict(allocate(row_layout(WALKER, learner.model.rssm), shape).items())
+    for key in ("vector", "reward", "action", "h"):
+        batch[key].uniform_(-1, 1)
+    return batch
+
+
+def median_seconds(work: Callable[[], object], budget: float = 3.0) -> float:
+    """Of at least three calls, after one to warm up."""
+    work()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < budget:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

@@ -1,0 +1,26 @@
+import json
+import runpy
+
+from support import ROOT, SMALL_RUN, python
+
+
+def test_the_benchmarks_copy_of_the_recipes_is_current():
+    current = runpy.run_path(str(ROOT / "benchmarks/write_recipes.py"))["resolved_recipes"]()
+    assert json.loads((ROOT / "benchmarks/recipes.json").read_text()) == current
+
+
+def test_scores_makes_a_table_and_a_plot_and_skips_finished_runs(tmp_path):
+    arguments = [
+        ROOT / "benchmarks/scores.py",
+        "--tasks=CartPole-v1",
+        "--seeds=4",
+        "--frames=400",
+        f"--out={tmp_path}",
+    ]
+    first, second = (
+        python(*arguments, *SMALL_RUN, "collector=inline", "eval.episodes=1") for _ in range(2)
+    )
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert first.stdout.partition("\n")[2] == second.stdout
+    assert second.stdout.startswith("| Task | Seed 4 | Mean |")
+    assert (tmp_path / "curves.png").exists()
