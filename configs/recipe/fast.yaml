@@ -67,7 +67,7 @@ learner:
   weights:
     vector: 10
     category: 10
-    image: 1
+    image: 3
     reward: 10
     continuation: 10
     dynamics: 1
