@@ -8,8 +8,10 @@ import importlib.util
 import resource
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from tensordict import TensorDict
 from torch.utils.flop_counter import FlopCounterMode
@@ -21,8 +23,10 @@ from dreamer.devices import Placement, available_cores, configure_process
 from dreamer.learning.compilation import compile_learner
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
+from dreamer.replay.budget import plan_replay
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.storage import Storage
+from dreamer.spaces import Field, Spaces
 
 CPU = torch.device("cpu")
 HAS_TORCHRL = importlib.util.find_spec("torchrl") is not None
@@ -108,6 +112,18 @@ def time_sampling(rows: int) -> None:
     print()
 
 
+def measure_pixel_buffer(rows: int = 100_000) -> None:
+    frame = Field(("image",), "image", (64, 64, 3), "uint8")
+    config = load_config([f"replay.capacity={rows}", "frames=1e6"])
+    plan, process = plan_replay(config, Spaces((frame,), WALKER.actions), 1, 0), psutil.Process()
+    chunk, before = allocate(plan.layout, (10, config.collector.envs)), process.memory_info().rss
+    buffer = ReplayBuffer(plan.allocate(Path()), config.learner.window)
+    for _ in range(2 * rows // chunk.numel()):
+        buffer.append(0, chunk)
+    ratio = (process.memory_info().rss - before) / (rows * frame.size)
+    print(f"a full buffer of {len(buffer):,} pixel rows takes {ratio:.3f} times its frames' bytes")
+
+
 def time_collection(envs: int) -> None:
     configure_process(1)
     config = load_config(["env=walker"])
@@ -137,7 +153,7 @@ def time_collection(envs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["fast", "v3", "scaling", "sampling", "collection"]
+        "parts", nargs="*", default=["fast", "v3", "scaling", "sampling", "pixels", "collection"]
     )
     parser.add_argument(
         "--variants",
@@ -150,6 +166,7 @@ def main() -> None:
         "fast": lambda: time_updates("fast", 1, variants),
         "v3": lambda: time_updates("v3 1m", available_cores(), variants),
         "scaling": time_scaling,
+        "pixels": measure_pixel_buffer,
         "sampling": lambda: [time_sampling(rows) for rows in (100_000, 1_000_000, 5_000_000)],
         "collection": lambda: [time_collection(envs) for envs in (4, 16)],
     }

@@ -47,13 +47,10 @@ def train(config: Config, stop: StopSignal, launched_at: float) -> bool:
     """Whether the run reached its frames. `launched_at` is on the monotonic clock."""
     with ExitStack() as stack:
         with stop.interruptible():
-            trainer = Launch(config, stop, launched_at, stack).assemble()
+            launch = Launch(config, stop, launched_at, stack)
+            trainer = launch.assemble()
         complete = trainer.run()
-    log.info(
-        "%s Saved in %s",
-        "Done." if complete else "Stopped; the same run_dir resumes.",
-        trainer.config.run_dir,
-    )
+    log.info("Done: %s" if complete else "Stopped. Resume with run_dir=%s", launch.path)
     return complete
 
 
@@ -63,11 +60,10 @@ class Launch:
     def __init__(
         self, config: Config, stop: StopSignal, launched_at: float, stack: ExitStack
     ) -> None:
-        self.stop, self.launched_at, self.stack = stop, launched_at, stack
+        self.config, self.stop, self.launched_at, self.stack = config, stop, launched_at, stack
         self.placement = _place(config)
         self.ranks = self._own(Ranks.join(self.placement.device, config.rank_timeout))
         self.path = self.ranks.share(choose_path(config))[0]
-        self.config = dataclasses.replace(config, run_dir=str(self.path))
 
     def assemble(self) -> Trainer:
         config, ranks = self.config, self.ranks

@@ -47,6 +47,7 @@ class Child:
             self.process = subprocess.Popen(
                 [
                     sys.executable,
+                    "-P",
                     "-c",
                     "import dreamer.processes as p; p.serve()",
                     target,

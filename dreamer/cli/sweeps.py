@@ -51,7 +51,8 @@ def run_sweep(overrides: Sequence[str], config_dirs: Sequence[str]) -> int:
 
 def _run(command: list[str]) -> tuple[int, int]:
     """The exit status, and the signal that was passed on, if any."""
-    process, received = subprocess.Popen(command), [0]
+    # In its own group, or it would get a Ctrl-C twice and exit without saving.
+    process, received = subprocess.Popen(command, process_group=0), [0]
 
     def pass_on(number: int, _: object) -> None:
         received.append(number)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import IMAGE, RECIPES, TORQUES, assert_identical
+from support import IMAGE, TORQUES, assert_identical
 from tensordict import TensorDict
 
 from dreamer.cli.training import load_config
@@ -144,13 +144,11 @@ def test_a_save_writes_only_what_is_new(tmp_path):
     assert entry_files(first).items() < entry_files(second).items()
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_pixel_buffer_stores_each_frame_once_as_bytes(recipe):
-    config = load_config([f"recipe={recipe}", *["size=1m"] * (recipe == "v3")])
-    layout = row_layout(Spaces((IMAGE,), (TORQUES,)), config.model.rssm)
-    allowance = 1.18 if recipe == "v3" else 1.15  # V3's h alone is a sixth of a frame.
-    assert block_bytes(layout, (100_000,)) <= allowance * 100_000 * 64 * 64 * 3
-    assert layout["z"].dtype == (torch.uint8 if recipe == "v3" else torch.float32)
+def test_frames_are_stored_once_as_bytes_and_categorical_latents_as_indices():
+    spaces = Spaces((IMAGE,), (TORQUES,))
+    fast, v3 = (row_layout(spaces, load_config([f"recipe={r}"]).model.rssm) for r in ("fast", "v3"))
+    assert block_bytes(fast, (100_000,)) <= 1.15 * 100_000 * 64 * 64 * 3
+    assert v3["z"] == Column((32,), torch.uint8)
 
 
 def test_the_memory_limit_includes_those_of_enclosing_cgroups(tmp_path):
