@@ -16,8 +16,7 @@ __all__ = ["load_policy"]
 
 def load_policy(run_dir: str | Path) -> Policy:
     """Load the newest sound checkpoint of a run as a deterministic, recurrent policy on the CPU."""
-    from dreamer.policy import (
-        Policy,
-    )  # Not at the top: helper processes start faster without torch.
+    # Not at the top: helper processes start faster without torch.
+    from dreamer.policy import Policy
 
     return Policy.load(run_dir)

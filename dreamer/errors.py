@@ -10,11 +10,12 @@ class DreamerError(Exception):
     """The message names the cause and the fix."""
 
 
-def suggest(typed: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid choice, or lists them if none is near."""
+def suggest(typed: object, choices: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that offers the nearest valid choice. If none is near, it lists them all."""
     choices = sorted(choices)
-    nearest = difflib.get_close_matches(str(typed).lower(), choices, n=1, cutoff=0.6)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+    if nearest := difflib.get_close_matches(str(typed).lower(), choices, n=1, cutoff=0.6):
+        return f"Did you mean '{nearest[0]}'?"
+    return otherwise or f"Choose from: {', '.join(choices)}."
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

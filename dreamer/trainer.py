@@ -131,10 +131,9 @@ class Trainer:
         self._write_back(finished)
         if any(result.skips_in_a_row >= config.learner.max_skips for result in finished):
             raise DreamerError(
-                f"The loss or gradient was not finite in {config.learner.max_skips} updates in a "
-                "row "
-                "(learner.max_skips); none of them was applied. Check the scale of observations "
-                "and rewards, or lower the learning rates."
+                f"The loss or gradient was not finite in {config.learner.max_skips} updates "
+                "in a row (learner.max_skips); none of them was applied. Check the scale of "
+                "observations and rewards, or lower the learning rates."
             )
 
     def _write_back(self, finished: list[Finished]) -> None:

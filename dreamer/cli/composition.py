@@ -32,6 +32,7 @@ TEXT_KEYS = (
     "wandb.project",
     "wandb.group",
 )
+RESOLVER_PREFIX = "DreamerError raised while resolving interpolation: "
 
 
 def split_override(override: str) -> tuple[str, str]:
@@ -46,9 +47,7 @@ def compose_settings(
 ) -> dict[str, Any]:
     """The settings of command `name`. Files in `config_dirs` add to the built-in ones."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore"
-        )  # Hydra's advice on `_self_`; ours comes last, as it assumes.
+        warnings.simplefilter("ignore")  # Hydra warns when a file leaves `_self_` implicit.
         merged = Path(folder)
         shutil.copytree(CONFIGS, merged, dirs_exist_ok=True, copy_function=shutil.copyfile)
         for directory in config_dirs:
@@ -60,12 +59,8 @@ def compose_settings(
                 _refuse_unknown_keys(overrides, OmegaConf.to_container(compose(name, groups)))
                 settings: Any = OmegaConf.to_container(compose(name, prepared), resolve=True)
         except (HydraException, OmegaConfBaseException) as error:
-            cause = (
-                str(error.__cause__ or error)
-                .splitlines()[0]
-                .rpartition("DreamerError raised while resolving interpolation: ")[2]
-            )
-            raise DreamerError(cause) from None
+            cause = str(error.__cause__ or error).splitlines()[0]
+            raise DreamerError(cause.removeprefix(RESOLVER_PREFIX)) from None
     return settings
 
 
@@ -108,9 +103,8 @@ def _prepare(override: str, merged: Path) -> str:
     if key in TEXT_KEYS and value != "null":
         value = _quoted(value)
     elif key == "runs":
-        value = (
-            f"[{','.join(_quoted(item.strip()) for item in value.strip('[]').split(',') if item)}]"
-        )
+        paths = (_quoted(path.strip()) for path in value.strip("[]").split(",") if path)
+        value = f"[{','.join(paths)}]"
     elif re.fullmatch(r"[^\[{('\"]*,.*", value):
         raise DreamerError(
             f"{key}={value} lists several values. Add -m to run each, or write one without commas."
@@ -125,17 +119,13 @@ def _quoted(text: str) -> str:
 
 
 def _refuse_unknown_keys(overrides: Sequence[str], defaults: Any) -> None:
-    known = flatten(defaults)
-    for override in overrides:
-        key = split_override(override)[0]
-        if not key.startswith("env.kwargs") and not any(
-            f"{k}.".startswith(f"{key}.") for k in known
-        ):
-            sections = {k.partition(".")[0] for k in known}
-            hint = suggest(key, {*known, *sections})
-            raise DreamerError(
-                f"Unknown key '{key}'. {hint if len(hint) < 120 else 'List the keys with --help.'}"
-            )
+    known = set()
+    for parts in (key.split(".") for key in flatten(defaults)):
+        known |= {".".join(parts[: depth + 1]) for depth in range(len(parts))}
+    for key, _ in map(split_override, overrides):
+        if key not in known and not key.startswith("env.kwargs."):
+            hint = suggest(key, known, otherwise="List the keys with --help.")
+            raise DreamerError(f"Unknown key '{key}'. {hint}")
 
 
 def _sized(width: int, *, _root_: Any) -> int:

@@ -1,5 +1,6 @@
 """The settings of a training run: typed, merged with a stored run's, and checked together."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,31 +10,25 @@ import yaml
 from dreamer.cli.composition import compose_settings, read_yaml, split_override
 from dreamer.config import GROUPS, Config
 from dreamer.errors import DreamerError
+from dreamer.runs.directory import CONFIG, MARKER
 from dreamer.schema import parse
 
 # `env=` covers the whole section, apart from the keys that a recipe decides.
 RECIPE_ENV_KEYS = ("action_repeat", "cheap_rendering")
+# Other keys take their defaults from these.
+SHAPING_KEYS = {"env", "env.obs", "recipe", "size"}
 
 
 def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
     """In an existing run, the overrides apply to its stored settings instead of the defaults."""
     settings = compose_settings("train", overrides, config_dirs)
-    run_dir = Path(str(settings["run_dir"])).expanduser()
-    if (
-        settings["run_dir"] is not None
-        and (run_dir / "run.json").exists()
-        and (run_dir / "config.yaml").exists()
-    ):
-        stored = yaml.safe_load(read_yaml(run_dir / "config.yaml"))
-        for override in overrides:
-            _copy_key(split_override(override)[0], settings, stored)
+    keys = [split_override(override)[0] for override in overrides]
+    if settings["run_dir"] and (stored := _stored_settings(settings["run_dir"], keys)):
+        for key in keys:
+            _copy_key(key, settings, stored)
         settings = stored
     # Names, unlike paths and Gymnasium ids, have no case.
-    for section, key in (
-        (settings, "size"),
-        (settings["env"], "domain"),
-        (settings["env"], "task"),
-    ):
+    for section, key in [(settings, "size"), *((settings["env"], k) for k in ("domain", "task"))]:
         if isinstance(section.get(key), str):
             section[key] = section[key].lower()
     config = parse(Config, settings)
@@ -41,6 +36,20 @@ def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) 
         if broken:
             raise DreamerError(message)
     return config
+
+
+def _stored_settings(run_dir: str, keys: list[str]) -> dict[str, Any] | None:
+    path = Path(run_dir).expanduser()
+    if not (path / MARKER).exists() or not (path / CONFIG).exists():
+        return None
+    # A run that died before its first checkpoint can still become a different one.
+    if not any(path.glob("checkpoints/*[0-9]")) and not SHAPING_KEYS.isdisjoint(keys):
+        return None
+    stored = yaml.safe_load(read_yaml(path / CONFIG))
+    try:
+        return dataclasses.asdict(parse(Config, stored))
+    except DreamerError as error:
+        raise DreamerError(f"In {path / CONFIG}: {error}") from None
 
 
 def _copy_key(key: str, source: dict[str, Any], target: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from dreamer.spaces import Field, Spaces
 gymnasium = import_extra("gymnasium", "gym")
 
 Path = tuple[str | int, ...]
-SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary"
+SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, Dict"
 
 
 class Gymnasium:
@@ -128,9 +128,8 @@ def _observation(path: Path, space: Any, config: EnvConfig) -> Field:
     field = Field(path, "excluded", (), "object")
     if not any(routing.covers(name, field.name()) for name in config.exclude):
         raise DreamerError(
-            f"Observation '{field.name()}' is a {type(space).__name__} space; "
-            f"expected {SUPPORTED}, "
-            f"or a Dict or Tuple of them. Leave it out with env.exclude=[{field.name()}]."
+            f"Observation '{field.name()}' is a {type(space).__name__} space; expected {SUPPORTED} "
+            f"or Tuple. Leave it out with env.exclude=[{field.name()}]."
         )
     return field
 
@@ -140,8 +139,8 @@ def _action(path: Path, space: Any, config: EnvConfig) -> Field:
         return routing.box_action(path, space.shape, space.dtype, space.low, space.high, config)
     if field := _category(path, space):
         return field
+    name = ".".join(map(str, path)) or "action"
     raise DreamerError(
-        f"Action '{'.'.join(map(str, path)) or 'action'}' is a {type(space).__name__} space; "
-        "expected "
-        f"{SUPPORTED}, or a Dict of them. Wrap the environment to convert it."
+        f"Action '{name}' is a {type(space).__name__} space; expected one of {SUPPORTED}. "
+        "Wrap the environment to convert it."
     )

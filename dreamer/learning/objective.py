@@ -65,9 +65,8 @@ class Objective:
         self.embed = partial(stage(world.embed), agent)
         self.observe = rollout(world.observe_step, agent.rssm)
         self.world_losses = partial(stage(world.world_losses), agent, config)
-        self.imagine = rollout(
-            behaviour.imagine_step, frozen.rssm, agent.actor, self.through_dynamics
-        )
+        imagining = (frozen.rssm, agent.actor, self.through_dynamics)
+        self.imagine = rollout(behaviour.imagine_step, *imagining)
         self.appraise = partial(stage(behaviour.appraise), agent, frozen, config)
         self.replay_value_loss = partial(stage(behaviour.replay_value_loss), agent, config)
 
@@ -102,13 +101,10 @@ class Objective:
         returns, by_window = appraisal.returns.detach(), (-1, features.shape[1])
         scale = torch.ones_like(returns[0, 0])
         if config.scale_returns:
-            statistics["return_range"] = updated_return_range(
-                agent.return_range, self.gather(returns)
-            )
-            scale = return_scale(statistics["return_range"])
-        losses["actor"] = behaviour.actor_loss(config, appraisal, log_prob, entropy, scale).view(
-            by_window
-        )
+            low_high = updated_return_range(agent.return_range, self.gather(returns))
+            statistics["return_range"], scale = low_high, return_scale(low_high)
+        actor_loss = behaviour.actor_loss(config, appraisal, log_prob, entropy, scale)
+        losses["actor"] = actor_loss.view(by_window)
         losses["critic"] = appraisal.critic_loss.view(by_window)
         if config.weights.replay_value:
             targets = behaviour.replay_returns(config, window, returns[0].view(by_window))
@@ -117,10 +113,8 @@ class Objective:
         means = {name: loss.mean() for name, loss in losses.items()}
         total = torch.stack([getattr(config.weights, name) * means[name] for name in means]).sum()
         h, z = agent.rssm.split(features.detach().transpose(0, 1))
-        metrics = {
-            f"loss/{name}": mean.detach() for name, mean in (means | {"total": total}).items()
-        }
-        metrics |= {
+        metrics = {f"loss/{name}": mean.detach() for name, mean in means.items()} | {
+            "loss/total": total.detach(),
             "model/kl": kl.mean(),
             "actor/entropy": entropy.detach().mean(),
             "actor/saturation": (action.abs() > SATURATED).float().mean(),

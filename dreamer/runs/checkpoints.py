@@ -13,15 +13,9 @@ from torch import Tensor
 
 from dreamer.config import Config
 from dreamer.errors import DreamerError
-from dreamer.runs.files import (
-    Damaged,
-    read_tensors,
-    sync_directory,
-    verify,
-    write_durably,
-    write_tensors,
-)
+from dreamer.runs.files import sync_directory, write_durably
 from dreamer.runs.journal import entry_files
+from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
 from dreamer.schema import parse
 from dreamer.spaces import Spaces
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dreamer.runs.files import read_tensors, write_tensors
+from dreamer.runs.tensor_files import read_tensors, write_tensors
 
 MAX_LATENT_COPIES = 2
 

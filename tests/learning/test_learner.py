@@ -15,7 +15,7 @@ from support import (
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
 from dreamer.learning.objective import Noise
-from dreamer.runs.files import read_tensors, write_tensors
+from dreamer.runs.tensor_files import read_tensors, write_tensors
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

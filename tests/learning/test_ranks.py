@@ -44,13 +44,12 @@ def test_a_dead_rank_ends_the_job_and_it_resumes_with_as_many_ranks(tmp_path):
         tmp_path / "run",
         (*toy("Counter"), "collector=inline", "checkpoint.every_seconds=0.3"),
     )
-    with training(
-        run_dir,
-        *settings,
-        "frames=1e6",
-        entry=[*torchrun(), "-m", "dreamer.train"],
-        environment=LOOPBACK,
-    ) as job:
+
+    def two_ranks():
+        entry = [*torchrun(), "-m", "dreamer.train"]
+        return training(run_dir, *settings, "frames=1e6", entry=entry, environment=LOOPBACK)
+
+    with two_ranks() as job:
         wait_for(
             lambda: latest(run_dir, "updates") > 10 and list(run_dir.glob("checkpoints/*[0-9]"))
         )
@@ -63,13 +62,7 @@ def test_a_dead_rank_ends_the_job_and_it_resumes_with_as_many_ranks(tmp_path):
     with pytest.raises(DreamerError, match=r"ranks 2 -> 1 \(each rank has its own replay\)"):
         train_here(run_dir, *settings)
 
-    with training(
-        run_dir,
-        *settings,
-        "frames=1e6",
-        entry=[*torchrun(), "-m", "dreamer.train"],
-        environment=LOOPBACK,
-    ) as job:
+    with two_ranks() as job:
         before = latest(run_dir, "frames")
         wait_for(lambda: latest(run_dir, "frames") > before + 500)
         # One rank is told, and both stop and save.

@@ -111,6 +111,12 @@ def test_with_no_sound_checkpoint_the_run_is_refused_untouched(run_dir):
     assert files_in(run_dir) == before
 
 
+def test_before_its_first_checkpoint_a_run_can_become_another(run_dir):
+    shutil.rmtree(run_dir / "checkpoints")
+    assert load_config([f"run_dir={run_dir}"]).env.suite == "gym"
+    assert load_config([f"run_dir={run_dir}", "recipe=v3"]).model.rssm.cell == "block"
+
+
 def test_a_later_format_is_refused(run_dir, monkeypatch):
     monkeypatch.setattr(checkpoints, "FORMAT", 0)
     with pytest.raises(DreamerError, match="Upgrade"):
