@@ -103,9 +103,9 @@ class Stepper:
         lane = self.lanes[index]
         while True:
             try:
-                return (
-                    self._step(index, rows, summary) if lane.running else self._reset(index, rows)
-                )
+                if lane.running:
+                    return self._step(index, rows, summary)
+                return self._reset(index, rows)
             except SpaceError:
                 raise
             except Exception as error:

@@ -42,7 +42,8 @@ class Progress:
     """A bar on a terminal; otherwise a plain line every few seconds."""
 
     def __init__(self, frames: int, total: int) -> None:
-        self._total, self._last = total, (time.monotonic(), frames)
+        self._total = total
+        self._start = self._last = (time.monotonic(), frames)
         self._bar = None
         if sys.stdout.isatty():
             self._bar = tqdm(
@@ -65,7 +66,7 @@ class Progress:
                 self._bar.set_postfix_str(status, refresh=False)
                 self._bar.update(new)
             return
-        now, (then, frames_then) = time.monotonic(), self._last
+        now, (then, frames_then) = time.monotonic(), self._start if final else self._last
         if final or now - then >= LINE_SECONDS:
             speed, self._last = (frames - frames_then) / (now - then), (now, frames)
             left = tqdm.format_interval(max(0, self._total - frames) / speed) if speed else "?"
