@@ -46,12 +46,8 @@ class Monitor:
         wandb: WandbSink | None,
         progress: Progress | None,
     ) -> None:
-        self.counters, self.metrics, self._wandb, self._progress = (
-            counters,
-            metrics,
-            wandb,
-            progress,
-        )
+        self.counters, self.metrics = counters, metrics
+        self._wandb, self._progress = wandb, progress
         self._origin = launched_at - counters.seconds
         self._last = dataclasses.replace(counters, seconds=self.seconds())
         self._weight_ages: list[int] = []
@@ -132,13 +128,9 @@ class Monitor:
 
     def show_progress(self, final: bool = False) -> None:
         if self._progress:
-            returns = self.counters.recent_returns
-            self._progress.show(
-                self.counters.frames,
-                self.counters.updates,
-                statistics.fmean(returns) if returns else None,
-                final,
-            )
+            counters, returns = self.counters, self.counters.recent_returns
+            mean_return = statistics.fmean(returns) if returns else None
+            self._progress.show(counters.frames, counters.updates, mean_return, final)
 
     def state_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self.counters) | {"seconds": self.seconds()}
