@@ -134,7 +134,7 @@ class LossWeights:
 
 @dataclass(frozen=True)
 class OptimiserConfig:
-    rule: Literal["adam", "laprop"]
+    rule: Literal["adam", "laprop", "muon"]
     model_lr: NonNegative
     actor_lr: NonNegative
     critic_lr: NonNegative
@@ -163,7 +163,7 @@ class LearnerConfig:
     slow_critic_rate: Fraction
     weights: LossWeights
     optimiser: OptimiserConfig
-    rollout: Literal["loop", "scan"]
+    rollout: Literal["loop", "scan", "unroll"]
     cuda_graph: bool
     max_skips: Count
 

@@ -76,7 +76,7 @@ learner:
     critic: 1
     replay_value: 0
   optimiser:
-    rule: adam
+    rule: muon
     model_lr: 2e-3
     actor_lr: 1.5e-3
     critic_lr: 2e-3

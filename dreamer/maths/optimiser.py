@@ -1,4 +1,4 @@
-"""Adam and LaProp with flat state, and a step that a tensor can veto.
+"""Adam, LaProp and Muon with flat state, and a step that a tensor can veto.
 
 `torch.optim` has no LaProp, and cannot skip a step without asking the device first. With flat
 state a step is a dozen kernels, however many parameters there are.
@@ -10,16 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from dreamer.config import OptimiserConfig
+from dreamer.maths.orthogonal import orthogonalised
 
 BETA1, BETA2 = 0.9, 0.999
 MIN_WEIGHT_NORM = 1e-3
+MUON_MIN_SIDE = 16
+MUON_STEP_RMS = 0.3  # Near that of Adam's steps, so that one learning rate serves both.
 
 
 class Optimiser:
     """Fill `gradients`, then call `clip` and `step`.
 
     Adam clips the norm of the whole gradient to `config.clip`. LaProp clips each tensor's to
-    `config.clip` times the norm of its weights.
+    `config.clip` times the norm of its weights. Muon is Adam, except that weight matrices follow
+    their orthogonalised Nesterov momentum.
     """
 
     def __init__(
@@ -32,12 +36,17 @@ class Optimiser:
         )
         self.steps = self.gradient.new_zeros(())
         self.gradients, self._changes = self._views(self.gradient), self._views(self._change)
+        self._matrices = [
+            change.flatten(1)
+            for change in self._changes
+            if config.rule == "muon" and min(len(change), change[0].numel()) >= MUON_MIN_SIDE
+        ]
 
     @torch.no_grad()
     def clip(self) -> Tensor:
         """Clip the gradient in place, and return its norm beforehand."""
         norm = torch.linalg.vector_norm(self.gradient)
-        if self.config.rule == "adam":
+        if self.config.rule != "laprop":
             self.gradient *= (self.config.clip / norm).clamp(max=1)
         else:
             limits = self.config.clip * _norms(self.parameters).clamp(min=MIN_WEIGHT_NORM)
@@ -64,11 +73,20 @@ class Optimiser:
             self.momentum.lerp_(gradient, (1 - BETA1) * taken)
             direction = self.momentum / root
         torch.mul(direction, -rate / _debias(BETA1, step), out=self._change)
+        if self._matrices:
+            self._follow_momentum(gradient * taken, -rate * MUON_STEP_RMS)
         torch._foreach_add_(list(self.parameters), self._changes)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Live tensors: copy into them to restore."""
         return {"momentum": self.momentum, "square": self.square, "steps": self.steps}
+
+    def _follow_momentum(self, gradient: Tensor, rate: Tensor) -> None:
+        """Replace the matrices' part of the change."""
+        ahead = gradient.lerp_(self.momentum, BETA1)
+        for change in self._matrices:
+            matrix = ahead.as_strided(change.shape, change.stride(), change.storage_offset())
+            torch.mul(orthogonalised(matrix, self.config.epsilon), rate, out=change)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split([parameter.numel() for parameter in self.parameters])

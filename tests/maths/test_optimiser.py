@@ -4,6 +4,7 @@ from torch import nn
 
 from dreamer.config import OptimiserConfig
 from dreamer.maths.optimiser import Optimiser
+from dreamer.maths.orthogonal import orthogonalised
 
 
 def step(optimiser, gradients, apply=True):
@@ -36,3 +37,38 @@ def test_laprop_with_warm_up_and_adaptive_clipping_worked_by_hand():
     step(optimiser, [torch.tensor([-1.0])])
     normalised = -1 / ((0.999 * 9 + 1) / 1.999) ** 0.5
     assert weight.item() == pytest.approx(10 - 0.25 * (0.9 + normalised) / 1.9)
+
+
+@pytest.mark.parametrize("shape", [(20, 50), (50, 20)])
+def test_orthogonalising_keeps_singular_vectors_and_evens_out_their_values(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    result = orthogonalised(left * torch.logspace(0, -1.6, 20) @ right, 1e-8)
+    values = left.T @ result @ right.T / 50**0.5
+    torch.testing.assert_close(values, torch.eye(20), rtol=0.29, atol=1e-3)
+    assert not orthogonalised(torch.zeros(shape), 1e-8).any()
+
+
+def test_muon_follows_nesterov_momentum_for_matrices_and_adam_for_the_rest():
+    torch.manual_seed(0)
+    shapes = [(5,), (256, 3, 8), (2, 40)]
+    muon, adam = (
+        Optimiser(
+            [nn.Parameter(torch.zeros(shape)) for shape in shapes],
+            OptimiserConfig(rule, 0, 0, 0, 1e-8, 1e6, 0),
+            0.1,
+        )
+        for rule in ("muon", "adam")
+    )
+    first, second = ([torch.randn(shape) for shape in shapes] for _ in range(2))
+    for gradients in (first, second):
+        for bad in (torch.nan, 1e30):
+            step(muon, [torch.full(shape, bad) for shape in shapes], apply=False)
+        step(muon, gradients)
+        step(adam, gradients)
+    torch.testing.assert_close(muon.parameters[::2], adam.parameters[::2])
+    expected = sum(
+        torch.cat([orthogonalised(block, 0) for block in ahead.flatten(1).split(128)])
+        for ahead in (first[1], 0.19 * second[1] + 0.081 * first[1])
+    )
+    torch.testing.assert_close(muon.parameters[1].flatten(1), -0.03 * expected)
