@@ -40,7 +40,7 @@ collector:
   cpus: 0                  # Ray: CPUs reserved per worker; with 0, one always finds a node
 
 learner:
-  rollout: loop        # compile one step and loop over it, or scan the whole sequence
+  rollout: loop        # loop over a compiled step, scan it, or unroll all into one graph
   cuda_graph: true     # capture the whole update on a GPU
   max_skips: 10        # updates in a row that are not finite before giving up
 

@@ -18,6 +18,7 @@ from dreamer.devices import (
     learner_threads,
 )
 from dreamer.envs.probe import probe_environment
+from dreamer.errors import DreamerError
 from dreamer.learning import compilation
 from dreamer.learning.learner import Learner
 from dreamer.learning.pipeline import make_pipeline
@@ -74,6 +75,10 @@ class Launch:
             config.env, config.collector.handshake_timeout, config.collector.max_failures
         )
         compile_mode = compilation.resolve_mode(config.compile)
+        if config.learner.rollout == "unroll" and ranks.count > 1:
+            raise DreamerError(
+                "learner.rollout=unroll cannot compile the exchange between ranks; use loop."
+            )
         wandb_mode = wandb_sink.resolve_mode(config.wandb.mode) if ranks.leads else "disabled"
         checkpoint = self._find_checkpoint(spaces) if resuming else None
         plan = budget.plan_replay(

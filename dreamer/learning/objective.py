@@ -39,7 +39,8 @@ class Outcome(NamedTuple):
 class Objective:
     """Changes nothing: the learner decides whether an outcome is applied.
 
-    `compiler` wraps each stage. `gather` joins a tensor's first axis over all learners.
+    `compiler` wraps each stage, or the whole if rollouts are unrolled. `gather` joins a tensor's
+    first axis over all learners.
     """
 
     def __init__(
@@ -55,7 +56,11 @@ class Objective:
         self.through_dynamics = config.actor_gradient == "dynamics" and agent.actor.continuous > 0
         last = config.length - (not config.imagine_from_last)
         self.starts = slice((last - 1) % config.imagine_every, last, config.imagine_every)
+        self._evaluate: Callable[[Mapping[str, Tensor], Noise], Outcome] = self._outcome
+        if compiler and config.rollout == "unroll":
+            self._evaluate, compiler = compiler(self._outcome), None
         stage = compiler or (lambda function: function)
+        self._entry = _like_later_steps if compiler else lambda features, _: features
 
         def rollout(step: Callable[..., Any], *parts: Any) -> rollouts.Rollout:
             if compiler and config.rollout == "scan":
@@ -81,19 +86,22 @@ class Objective:
 
     def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
         """`batch` holds rows [B, config.window, ...]."""
+        return self._evaluate(batch, noise)
+
+    def _outcome(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
         agent, config = self.agent, self.config
         window, statistics = self._standardised(world.read_window(agent.rssm, batch, config))
         with span("observe"):
             embedding = self.embed(window.observation).unflatten(0, window.reward.shape)
             features, posterior = self.observe(
-                _entry(window.start.features(), requires_grad=True),
+                self._entry(window.start.features(), True),
                 (window.last_action, embedding, window.is_first, noise.posterior),
             )
             losses, kl = self.world_losses(window, features, posterior)
         with span("imagine"):
             start = features[self.starts].detach().flatten(0, 1)
             imagined, action, log_prob, entropy = self.imagine(
-                _entry(start, self.through_dynamics),
+                self._entry(start, self.through_dynamics),
                 (noise.action.flatten(1, 2), noise.prior.flatten(1, 2)),
             )
             appraisal = self.appraise(torch.cat([start[None], imagined]))
@@ -145,7 +153,7 @@ def reward_unit(moments: Tensor) -> Tensor:
     return (moments[1, 0] + moments[0, 0] ** 2).sqrt().clamp(min=1e-8)
 
 
-def _entry(features: Tensor, requires_grad: bool) -> Tensor:
+def _like_later_steps(features: Tensor, requires_grad: bool) -> Tensor:
     """Make a rollout's first features look like later ones, so that its step compiles once."""
     features = features.clone(memory_format=torch.contiguous_format)
     return features + features.new_zeros((), requires_grad=True) if requires_grad else features
