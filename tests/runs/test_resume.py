@@ -24,12 +24,18 @@ def resume(run_dir, *overrides):
     return read_metrics(run_dir)
 
 
-@pytest.fixture
-def run_dir(tmp_path):
+@pytest.fixture(scope="module")
+def twice_saved(tmp_path_factory):
     """Checkpoints 1 and 2, at about 200 and 400 frames."""
-    train_here(tmp_path / "run", *INLINE, "frames=200")
-    resume(tmp_path / "run", "frames=400")
-    return tmp_path / "run"
+    run_dir = tmp_path_factory.mktemp("twice_saved")
+    train_here(run_dir, *INLINE, "frames=200")
+    resume(run_dir, "frames=400")
+    return run_dir
+
+
+@pytest.fixture
+def run_dir(twice_saved, tmp_path):
+    return shutil.copytree(twice_saved, tmp_path / "run")
 
 
 def test_raising_frames_continues_one_run_with_its_stored_settings(run_dir):
