@@ -124,9 +124,9 @@ def measure_pixel_buffer(rows: int = 100_000) -> None:
     print(f"a full buffer of {len(buffer):,} pixel rows takes {ratio:.3f} times its frames' bytes")
 
 
-def time_collection(envs: int) -> None:
+def time_collection(envs: int, repeat: int) -> None:
     configure_process(1)
-    config = load_config(["env=walker"])
+    config = load_config(["env=walker", f"env.action_repeat={repeat}"])
     from dreamer.envs.dmc import ControlSuite
 
     env = ControlSuite(config.env, 0)
@@ -145,9 +145,29 @@ def time_collection(envs: int) -> None:
     )
     frame = base / len(actions) / config.env.action_repeat
     print(
-        f"collecting {envs} walkers: {blind:.2f} of a bare loop ({frame * 1e3:.3f} ms a frame) "
-        f"at random, {real:.2f} with the policy"
+        f"collecting {envs} walkers, action repeat {repeat}: {blind:.2f} of a bare loop "
+        f"({frame * 1e3:.3f} ms a frame) at random, {real:.2f} with the policy"
     )
+
+
+def time_collections() -> None:
+    for envs, repeat in ((4, 2), (16, 2), (16, 1), (1, 1)):
+        time_collection(envs, repeat)
+    if HAS_TORCHRL:
+        time_torchrl_collection()
+
+
+def time_torchrl_collection(frames: int = 500) -> None:
+    from torchrl.collectors import Collector
+    from torchrl.envs import DMControlEnv
+
+    env = DMControlEnv("walker", "walk")
+    batches = iter(Collector(env, None, frames_per_batch=frames, total_frames=-1))
+    bare = DMControlEnv("walker", "walk")._env
+    actions = np.random.default_rng(0).uniform(-1, 1, (frames, 6))
+    base = median_seconds(lambda: [bare.step(action) for action in actions])
+    ratio = base / median_seconds(lambda: next(batches))
+    print(f"TorchRL collecting 1 walker without action repeat: {ratio:.2f} of a bare loop")
 
 
 def main() -> None:
@@ -157,8 +177,8 @@ def main() -> None:
     )
     parser.add_argument(
         "--variants",
-        default="eager/float32,loop/float32,loop/bfloat16",
-        help="eager, loop or scan, and a precision",
+        default="eager/float32,loop/float32",
+        help="eager, loop, scan or unroll, and a precision",
     )
     options = parser.parse_args()
     variants = options.variants.split(",")
@@ -168,7 +188,7 @@ def main() -> None:
         "scaling": time_scaling,
         "pixels": measure_pixel_buffer,
         "sampling": lambda: [time_sampling(rows) for rows in (100_000, 1_000_000, 5_000_000)],
-        "collection": lambda: [time_collection(envs) for envs in (4, 16)],
+        "collection": time_collections,
     }
     for part in options.parts:
         parts[part]()

@@ -20,7 +20,10 @@ from dreamer.spaces import Field, Spaces
 # The recipes with Hydra's work already done. A test keeps this equal to configs/.
 RECIPES = json.loads(Path(__file__).with_name("recipes.json").read_text())
 WALKER = Spaces(
-    (Field((), "vector", (24,), "float32"),),
+    tuple(
+        Field((key,), "vector", shape, "float64")
+        for key, shape in (("height", ()), ("orientations", (14,)), ("velocity", (9,)))
+    ),
     (Field((), "vector", (6,), "float32", (-1,) * 6, (1,) * 6),),
 )
 
