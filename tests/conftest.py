@@ -1,3 +1,7 @@
+import fcntl
+import json
+import subprocess
+
 import pytest
 import torch
 from hypothesis import settings
@@ -21,10 +25,24 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def walker_run(tmp_path_factory):
+def walker_run(tmp_path_factory, worker_id):
     """A short run with real MuJoCo, workers and offline wandb. Copy it before changing it."""
-    run_dir = tmp_path_factory.mktemp("walker") / "a run"
-    result = train(
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent  # pytest's workers train it only once.
+    run_dir = shared / "a walker run"
+    with (shared / "walker.json").open("a+") as record:
+        fcntl.flock(record, fcntl.LOCK_EX)
+        record.seek(0)
+        if not (outcome := record.read()):
+            result = train_walker(run_dir)
+            record.write(outcome := json.dumps([result.returncode, result.stdout, result.stderr]))
+    result = subprocess.CompletedProcess("train", *json.loads(outcome))
+    assert result.returncode == 0, result.stderr
+    return run_dir, result
+
+
+def train_walker(run_dir):
+    return train(
         run_dir,
         *(
             "env=Walker",
@@ -44,5 +62,3 @@ def walker_run(tmp_path_factory):
             "NETRC": "/none",
         },
     )
-    assert result.returncode == 0, result.stderr
-    return run_dir, result

@@ -32,7 +32,13 @@ def assert_learns_like(compiled, eager):
 
 @pytest.mark.parametrize(
     ("recipe", "rollout", "stages"),
-    [("fast", "loop", 5), ("v1", "loop", 5), ("v3", "loop", 6), ("fast", "scan", 5), ("fast", "unroll", 1)],
+    [
+        ("fast", "loop", 5),
+        ("v1", "loop", 5),
+        ("v3", "loop", 6),
+        ("fast", "scan", 5),
+        ("fast", "unroll", 1),
+    ],
 )
 def test_each_stage_is_one_graph_that_is_traced_once(recipe, rollout, stages):
     eager, compiled = (
