@@ -57,7 +57,7 @@ def test_resuming_a_finished_run_restores_and_saves_the_same_state(run_dir):
     after = checkpoints.load_newest(run_dir)
     assert_identical(after.tensors(), before.tensors())
     for content in (after.content, before.content):
-        del content["counters"]["seconds"]
+        del content["counters"]["seconds"], content["config"]["run_dir"]  # The fixture is a copy.
     assert after.content == before.content
 
 
