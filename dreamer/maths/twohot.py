@@ -28,7 +28,6 @@ def twohot_loss(logits: Tensor, target: Tensor, bins: Tensor) -> Tensor:
     position = (symlog(target).nan_to_num() * (MIDDLE / LIMIT)).floor() + MIDDLE
     below = position.clamp(0, BINS - 2).long()
     share = ((target - bins[below]) / (bins[below + 1] - bins[below])).clamp(0, 1)
-    # Comparing, unlike gathering, has a backward pass that fuses with the softmax's.
-    offset = torch.arange(BINS, device=logits.device) - below[..., None]
-    label = (offset == 0) * (1 - share)[..., None] + (offset == 1) * share[..., None]
-    return -(label * logits.float().log_softmax(-1)).sum(-1)
+    logits = logits.float()
+    lower, upper = logits.gather(-1, torch.stack([below, below + 1], -1)).unbind(-1)
+    return logits.logsumexp(-1) - torch.lerp(lower, upper, share)
