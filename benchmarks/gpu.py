@@ -63,7 +63,7 @@ def update_seconds(learner: Learner) -> float:
             pipeline.weights(update)
         pipeline.flush()
 
-    return median_seconds(burst) / BURST
+    return median_seconds(burst)[0] / BURST
 
 
 def main() -> None:

@@ -32,23 +32,19 @@ CPU = torch.device("cpu")
 HAS_TORCHRL = importlib.util.find_spec("torchrl") is not None
 
 
-def update_seconds(learner: Learner) -> float:
+def updating(learner: Learner) -> Callable[[], object]:
     batch = random_batch(learner)
-    return median_seconds(lambda: learner.update(batch, learner.noise(0)))
+    return lambda: learner.update(batch, learner.noise(0))
 
 
 def time_updates(recipe: str, threads: int, variants: list[str]) -> None:
     configure_process(threads)
     matrix = torch.randn(1024, 1024)
-    rate = 2 * 1024**3 / median_seconds(lambda: matrix @ matrix, 1)
     learner = make_learner(recipe, Placement(CPU))
     with FlopCounterMode(display=False) as counter:
         learner.backward(random_batch(learner), learner.noise(0))
     flops = counter.get_total_flops()
-    print(
-        f"{recipe} update: {flops / 1e9:.2f} GFLOP; threads {threads}; "
-        f"float32 matmul {rate / 1e9:.0f} GFLOP/s"
-    )
+    print(f"{recipe} update: {flops / 1e9:.2f} GFLOP; threads {threads}")
     for variant in variants:
         rollout, precision = variant.split("/")
         torch._dynamo.reset()
@@ -56,11 +52,13 @@ def time_updates(recipe: str, threads: int, variants: list[str]) -> None:
         start = time.perf_counter()
         if rollout != "eager":
             compile_learner(learner)
-        ready, seconds = time.perf_counter() - start, update_seconds(learner)
+        ready = time.perf_counter() - start
+        seconds, matmul = median_seconds(updating(learner), lambda: matrix @ matrix)
+        rate = 2 * len(matrix) ** 3 / matmul
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
         print(
             f"  {variant:<16}{seconds * 1e3:7.1f} ms, "
-            f"{flops / seconds / rate:.2f} of the matmul rate; "
+            f"{flops / seconds / rate:.2f} of the float32 matmul rate, {rate / 1e9:.0f} GFLOP/s; "
             f"ready in {ready:.0f} s; peak memory so far {peak:.0f} MB"
         )
 
@@ -68,13 +66,10 @@ def time_updates(recipe: str, threads: int, variants: list[str]) -> None:
 def time_scaling() -> None:
     configure_process(1)
     learner = make_learner("fast", Placement(CPU))
-    base = update_seconds(learner)
     for key in ("batch_size", "length"):
         larger = make_learner("fast", Placement(CPU), **{key: 10 * getattr(learner.config, key)})
-        print(
-            f"fast update, eager, at 10 times the {key}: "
-            f"{update_seconds(larger) / base:.1f} times as long"
-        )
+        base, seconds = median_seconds(updating(learner), updating(larger))
+        print(f"fast update, eager, at 10 times the {key}: {seconds / base:.1f} times as long")
 
 
 def sample_between_writes(write: Callable[[], object], sample: Callable[[], object]) -> float:
@@ -138,11 +133,10 @@ def time_collection(envs: int, repeat: int) -> None:
         for action in actions.repeat(config.env.action_repeat, 0):
             bare.step(action)
 
-    base = median_seconds(bare_loop)
-    blind, real = (
-        base / median_seconds(lambda how=how: stepper.fill(slot, how))
-        for how in ("random", "explore")
+    base, *filling = median_seconds(
+        bare_loop, lambda: stepper.fill(slot, "random"), lambda: stepper.fill(slot, "explore")
     )
+    blind, real = (base / seconds for seconds in filling)
     frame = base / len(actions) / config.env.action_repeat
     print(
         f"collecting {envs} walkers, action repeat {repeat}: {blind:.2f} of a bare loop "
@@ -165,9 +159,10 @@ def time_torchrl_collection(frames: int = 500) -> None:
     batches = iter(Collector(env, None, frames_per_batch=frames, total_frames=-1))
     bare = DMControlEnv("walker", "walk")._env
     actions = np.random.default_rng(0).uniform(-1, 1, (frames, 6))
-    base = median_seconds(lambda: [bare.step(action) for action in actions])
-    ratio = base / median_seconds(lambda: next(batches))
-    print(f"TorchRL collecting 1 walker without action repeat: {ratio:.2f} of a bare loop")
+    base, seconds = median_seconds(
+        lambda: [bare.step(action) for action in actions], lambda: next(batches)
+    )
+    print(f"TorchRL collecting 1 walker without action repeat: {base / seconds:.2f} of a bare loop")
 
 
 def main() -> None:

@@ -45,12 +45,18 @@ def random_batch(learner: Learner) -> dict[str, torch.Tensor]:
     return batch
 
 
-def median_seconds(work: Callable[[], object], budget: float = 3.0) -> float:
-    """Of at least three calls, after one to warm up."""
-    work()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < budget:
+def median_seconds(*works: Callable[[], object], budget: float = 3.0) -> list[float]:
+    """Of at least five calls of each, after one to warm up.
+
+    They take turns, so that their ratio holds on a machine whose speed drifts.
+    """
+
+    def seconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()
         work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        return time.perf_counter() - start
+
+    rounds = [[seconds(work) for work in works]]
+    while len(rounds) < 6 or sum(map(sum, rounds[1:])) < budget:
+        rounds.append([seconds(work) for work in works])
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
