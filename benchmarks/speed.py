@@ -9,6 +9,7 @@ import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -20,6 +21,7 @@ from updates import WALKER, make_learner, median_seconds, random_batch
 from dreamer.cli.training import load_config
 from dreamer.collection.stepper import Stepper
 from dreamer.devices import Placement, available_cores, configure_process
+from dreamer.envs.protocol import make_environment
 from dreamer.learning.compilation import compile_learner
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
@@ -90,7 +92,7 @@ def time_sampling(rows: int) -> None:
     for _ in range(rows // chunk.numel()):
         ours.append(0, chunk)
     seconds = sample_between_writes(lambda: ours.append(0, chunk[:1]), lambda: ours.sample(16))
-    print(f"16x64 sample from {rows:,} rows: {seconds * 1e3:.3f} ms", end="")
+    line = f"16x64 sample from {rows:,} rows: {seconds * 1e3:.3f} ms"
     if HAS_TORCHRL:
         from torchrl import data
 
@@ -103,8 +105,8 @@ def time_sampling(rows: int) -> None:
         for _ in range(rows // len(flat)):
             theirs.extend(flat)
         peer = sample_between_writes(lambda: theirs.extend(flat[:500]), theirs.sample)
-        print(f"; TorchRL {peer * 1e3:.2f} ms, {peer / seconds:.0f} times as long", end="")
-    print()
+        line += f"; TorchRL {peer * 1e3:.2f} ms, {peer / seconds:.0f} times as long"
+    print(line)
 
 
 def measure_pixel_buffer(rows: int = 100_000) -> None:
@@ -119,14 +121,18 @@ def measure_pixel_buffer(rows: int = 100_000) -> None:
     print(f"a full buffer of {len(buffer):,} pixel rows takes {ratio:.3f} times its frames' bytes")
 
 
+def bare_walker() -> Any:
+    from dm_control import suite  # After our own environment has chosen the GL backend.
+
+    return suite.load("walker", "walk")
+
+
 def time_collection(envs: int, repeat: int) -> None:
     configure_process(1)
     config = load_config(["env=walker", f"env.action_repeat={repeat}"])
-    from dreamer.envs.dmc import ControlSuite
-
-    env = ControlSuite(config.env, 0)
-    stepper, bare = Stepper(config, env.spaces, envs, 0, CPU), env._env
-    slot = allocate(row_layout(env.spaces, config.model.rssm), (50, envs))
+    spaces = make_environment(config.env, 0).spaces
+    stepper, bare = Stepper(config, spaces, envs, 0, CPU), bare_walker()
+    slot = allocate(row_layout(spaces, config.model.rssm), (50, envs))
     actions = np.random.default_rng(0).uniform(-1, 1, (50 * envs, 6))
 
     def bare_loop() -> None:
@@ -157,7 +163,7 @@ def time_torchrl_collection(frames: int = 500) -> None:
 
     env = DMControlEnv("walker", "walk")
     batches = iter(Collector(env, None, frames_per_batch=frames, total_frames=-1))
-    bare = DMControlEnv("walker", "walk")._env
+    bare = bare_walker()
     actions = np.random.default_rng(0).uniform(-1, 1, (frames, 6))
     base, seconds = median_seconds(
         lambda: [bare.step(action) for action in actions], lambda: next(batches)

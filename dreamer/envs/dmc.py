@@ -39,9 +39,13 @@ class ControlSuite:
         spec = self._env.action_spec()
         action = routing.box_action((), spec.shape, spec.dtype, spec.minimum, spec.maximum, config)
         self.spaces = Spaces(routing.route(fields, config), (action,))
+        # dm_control would observe every frame. We need an action's last, and from pixels none.
+        task = self._env.task
+        self._observe_state, task.get_observation = task.get_observation, lambda physics: {}
 
     def reset(self) -> Any:
-        return self._observe(self._env.reset())
+        self._env.reset()
+        return self._observe()
 
     def step(self, action: Any) -> Transition:
         reward, frames = 0.0, 0
@@ -50,9 +54,7 @@ class ControlSuite:
             reward, frames = reward + step.reward, frames + 1
             if frames == self._config.action_repeat or step.last():
                 # A time limit ends with discount 1.
-                return Transition(
-                    self._observe(step), reward, step.last(), step.discount == 0, frames
-                )
+                return Transition(self._observe(), reward, step.last(), step.discount == 0, frames)
 
     def render(self) -> np.ndarray:
         return self._picture(VIDEO_SIZE)
@@ -61,12 +63,10 @@ class ControlSuite:
         self._cameras.clear()
         self._env.physics.free()  # Left to the interpreter's exit, OSMesa prints tracebacks.
 
-    def _observe(self, step: Any) -> Any:
-        return (
-            {"image": self._picture(IMAGE_SIZE)}
-            if self._config.obs == "pixels"
-            else step.observation
-        )
+    def _observe(self) -> Any:
+        if self._config.obs == "pixels":
+            return {"image": self._picture(IMAGE_SIZE)}
+        return self._observe_state(self._env.physics)
 
     def _picture(self, size: int) -> np.ndarray:
         import mujoco
