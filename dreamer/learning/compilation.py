@@ -31,6 +31,7 @@ def compile_learner(learner: Learner) -> None:
     """Compile now. If that fails or is interrupted, the learner stays eager."""
     # On a CPU, one C++ file per stage builds in half the time of one per kernel, and calls faster.
     options: dict[str, Any] = {"cpp_wrapper": learner.placement.device.type == "cpu"}
+    options["cpp.use_decompose_tanh"] = True  # One exp costs a fraction of a vectorised tanh.
     # With `fullgraph`, a graph break or reaching the recompile limit is an error.
     learner.use_compiler(partial(torch.compile, fullgraph=True, dynamic=False, options=options))
     try:

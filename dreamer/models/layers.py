@@ -88,9 +88,7 @@ class RMSNorm(nn.Module):
         self.gain = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        exact = x.float()
-        scale = torch.rsqrt((exact * exact).mean(-1, keepdim=True) + NORM_EPSILON)
-        return (exact * scale * self.gain).to(x.dtype)
+        return F.rms_norm(x.float(), self.gain.shape, self.gain, NORM_EPSILON).to(x.dtype)
 
 
 class Activation(nn.Module):
