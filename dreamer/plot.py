@@ -39,7 +39,8 @@ def main() -> None:
     for number, (task, curves) in enumerate(sorted(ours.items()), 1):
         axes = figure.add_subplot(rows, columns, number, title=" from ".join(task))
         end = 1.05 * max(curve.x[-1] for curve in curves)
-        for style, group in (("-", curves), ("--", published.get(task, []))):
+        in_view = [curve for curve in published.get(task, []) if curve.x[0] <= end]
+        for style, group in (("-", curves), ("--", in_view)):
             for label, x, mean, low, high in group:
                 (line,) = axes.plot(x, mean, style, marker=".", label=label)
                 axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
