@@ -5,6 +5,7 @@ memory outlives a killed parent. Here each child has one socket, and memory has 
 """
 
 import ctypes
+import gc
 import importlib
 import mmap
 import os
@@ -17,8 +18,8 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -104,6 +105,17 @@ def map_file(fd: int) -> memoryview:
     return memoryview(mmap.mmap(fd, 0))
 
 
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Hide modules from the garbage collector, which would spend a second on torch's alone."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def serve() -> None:
     """The entry point of a `Child`."""
     target, fd, parent = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -114,8 +126,10 @@ def serve() -> None:
     connection = Connection(fd)
     try:
         module, function = target.split(":")
-        arguments = connection.recv()
-        getattr(importlib.import_module(module), function)(connection, *arguments)
+        with lasting_imports():
+            arguments = connection.recv()
+            run = getattr(importlib.import_module(module), function)
+        run(connection, *arguments)
     except Exception as error:
         fatal = isinstance(error, DreamerError)
         with suppress(OSError):  # The usual end: the parent hung up.

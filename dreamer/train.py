@@ -10,6 +10,7 @@ import yaml
 from dreamer.cli.command import make_parser, run_command
 from dreamer.cli.sweeps import run_sweep
 from dreamer.cli.training import load_config
+from dreamer.processes import lasting_imports
 from dreamer.signals import Interrupted, StopSignal
 
 
@@ -37,7 +38,8 @@ def main() -> int:
 
     stop = StopSignal()
     stop.install()
-    from dreamer.launch import train  # After the checks above, which need not wait for torch.
+    with lasting_imports():
+        from dreamer.launch import train  # After the checks above, which need not wait for torch.
 
     try:
         return 0 if train(config, stop, launched_at) else 128 + (stop.number or signal.SIGTERM)

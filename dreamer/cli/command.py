@@ -1,6 +1,7 @@
 """What every command shares: its arguments, its messages and its exit status."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -54,6 +55,7 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     logger.propagate = False
     tqdm.set_lock(threading.RLock())  # Its default is a named semaphore, which a kill would leak.
+    gc.freeze()  # Spares the exit a second of collecting imported modules.
     try:
         sys.exit(main())
     except DreamerError as error:
