@@ -125,6 +125,7 @@ def local_ray() -> Iterator[Any]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_AUTH_MODE"] = "token"
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any other job starves actors.
     ray = import_extra("ray", "ray")
     # The API server probes cloud metadata addresses, even with dashboard and statistics off.
     with mock.patch("ray._private.node.Node.start_api_server"):

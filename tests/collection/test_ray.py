@@ -43,6 +43,8 @@ def test_a_local_ray_stays_on_loopback_replaces_an_actor_and_stops_on_a_signal(t
             "RAY_AUTH_MODE": "token",
             "RAY_USAGE_STATS_ENABLED": "0",
         }.items() <= raylet.environ().items()
+        actors = [member for member in members if member.name().startswith("ray::Actor")]
+        assert {actor.nice() for actor in actors} == {process.nice()}
         assert not any(
             part.endswith("dashboard/dashboard.py")
             for member in members
