@@ -1,5 +1,5 @@
 import pytest
-from support import SMALL_RUN, assert_refused, command, toy
+from support import SMALL_RUN, assert_refused, command, toy, train_here
 
 from dreamer.cli.composition import CONFIGS
 from dreamer.cli.training import load_config
@@ -80,12 +80,8 @@ def test_the_command_refuses_without_a_traceback_or_a_directory(tmp_path):
     assert_refused(
         command("train", "replay.capacity=1e12", "frames=1e13", cwd=tmp_path), "replay.storage=disk"
     )
-    assert_refused(
-        command(
-            "train", "replay.capacity=1e12", "frames=1e13", "replay.storage=disk", cwd=tmp_path
-        ),
-        "of disk",
-    )
+    with pytest.raises(DreamerError, match="of disk"):
+        train_here(tmp_path / "run", "replay.capacity=1e12", "frames=1e13", "replay.storage=disk")
     assert not list(tmp_path.iterdir())
 
 

@@ -14,6 +14,7 @@ from support import (
     alive,
     assert_stored_rows_are_whole,
     child_environment,
+    files_in,
     latest,
     toy,
     train,
@@ -109,15 +110,17 @@ def test_a_kill_at_any_stage_of_a_save_leaves_the_old_or_the_new_checkpoint(tmp_
         old = train_here(run_dir, *INLINE, f"frames={frames}")[-1]["frames"]
     with sabotaged(run_dir, f"photograph_save:{stages}", *INLINE) as process:
         assert process.wait(PATIENCE) == -signal.SIGKILL
-    found = []
+    found, previous = [], None
     for stage in sorted(stages.iterdir()):
+        if previous == (previous := files_in(stage)):  # The operation changed no file.
+            continue
         found.append(
             Checkpoints(stage).newest_sound(with_replay=True).content["counters"]["frames"]
         )
         assert train_here(stage, *INLINE, "frames=450", "train_ratio=0")[-1]["frames"] >= 450
         assert_stored_rows_are_whole(stage)
         assert not list(stage.rglob("*.partial"))
-    assert len(found) > 15
+    assert len(found) > 10
     assert found == sorted(found)
     assert set(found) == {old, latest(run_dir, "frames")}
 
