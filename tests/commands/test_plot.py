@@ -40,11 +40,12 @@ def test_published_scores_are_read_in_order(text, tmp_path):
     assert (curve.label, curve.x.tolist(), curve.low.tolist()) == ("sac", [2000, 4000], [16, 25])
 
 
-def test_the_command_draws_a_run_over_published_scores(walker_run, tmp_path):
-    (tmp_path / "scores.csv").write_text(SCORES)
+def test_the_command_draws_a_run_over_the_published_scores_in_its_range(walker_run, tmp_path):
+    (tmp_path / "scores.csv").write_text(SCORES + "later,state,walker-walk,100000,900,5,3\n")
     result = command(
         "plot", f"runs=[{walker_run[0]}]", "out=new/curve.png", "reference=scores.csv", cwd=tmp_path
     )
     assert result.returncode == 0, result.stderr
     colours = {colour[:3] for _, colour in Image.open(tmp_path / "new/curve.png").getcolors(10**6)}
     assert {(31, 119, 180), (255, 127, 14)} <= colours  # Matplotlib's first two.
+    assert (44, 160, 44) not in colours
