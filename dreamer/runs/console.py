@@ -68,8 +68,11 @@ class Progress:
             return
         now, (then, frames_then) = time.monotonic(), self._start if final else self._last
         if final or now - then >= LINE_SECONDS:
+            # The first interval holds start-up and compiling, so it predicts nothing.
+            steady = final or self._last is not self._start
             speed, self._last = (frames - frames_then) / (now - then), (now, frames)
-            left = tqdm.format_interval(max(0, self._total - frames) / speed) if speed else "?"
+            to_go = max(0, self._total - frames)
+            left = tqdm.format_interval(to_go / speed) if speed and steady else "?"
             done = f"{frames:,}/{self._total:,} frames"
             print(f"{done}, {status}, {speed:,.0f} frames/s, {left} left", flush=True)
 

@@ -1,0 +1,18 @@
+from types import SimpleNamespace
+
+from dreamer.runs import console
+
+
+def test_the_time_left_is_not_guessed_from_the_start_up(monkeypatch, capsys):
+    clock = iter([0, 400, 405, 410, 500])
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    progress = console.Progress(0, 20_000)
+    progress.show(2000, 1, None)
+    progress.show(3000, 50, None)
+    progress.show(4000, 100, 12.5)
+    progress.show(20_000, 900, 700, final=True)
+    assert capsys.readouterr().out.splitlines() == [
+        "2,000/20,000 frames, return -, 1 updates, 5 frames/s, ? left",
+        "4,000/20,000 frames, return 12.5, 100 updates, 200 frames/s, 01:20 left",
+        "20,000/20,000 frames, return 700, 900 updates, 40 frames/s, 00:00 left",
+    ]
