@@ -65,6 +65,7 @@ class RayWorkers:
             "num_cpus": self._config.cpus,
             "num_gpus": int(on_gpu),
             "scheduling_strategy": "SPREAD",
+            "memory": 1,  # Ray ignores the strategy for an actor that reserves nothing at all.
         }
         self._actors[job.worker] = actor = self._ray.remote(Actor).options(**options).remote()
         self._calls[actor.start.remote(job)] = job.worker
