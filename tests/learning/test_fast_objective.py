@@ -1,0 +1,356 @@
+"""The fast recipe against a plain restatement in float64, which shares no code with it.
+
+The restatement's numbers are those of configs/recipe/fast.yaml and docs/recipes.md, written out.
+It takes only widths from the weights, which it reads by their stored names.
+"""
+
+import pytest
+import torch
+import torch.distributions as D
+import torch.nn.functional as F
+from support import CHOICE, CPU, MIXED_SPACES, SMALL_MODEL, STATE_SPACES, VECTOR, random_batch
+
+from dreamer.cli.training import load_config
+from dreamer.devices import Placement
+from dreamer.learning.learner import Learner
+from dreamer.spaces import Spaces
+
+WEIGHTS = {"vector": 10, "category": 10, "image": 3, "reward": 10, "continuation": 10}
+WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1}
+DISCOUNT, LAMBDA, ENTROPY, VALUE_UNIT, CLIP, SLOW_RATE = 0.98, 0.95, 0.005, 20, 20, 0.1
+# What each optimiser moves.
+PARTS = {"model": ("encoder", "rssm", "decoder", "reward", "continuation")}
+PARTS |= {"actor": ("actor",), "critic": ("critic",)}
+
+
+class Networks:
+    """The forward passes, over a dictionary of tensors."""
+
+    def __init__(self, tensors, spaces):
+        self.w, self.spaces = tensors, spaces
+
+    def linear(self, name, x):
+        return x @ self.w[f"{name}.weight"].T + self.w[f"{name}.bias"]
+
+    def norm(self, name, x):
+        return self.w[f"{name}.norm.gain"] * x / (x.square().mean(-1, keepdim=True) + 1e-4).sqrt()
+
+    def mlp(self, name, x, layers):
+        for i in range(layers):
+            x = F.silu(self.norm(f"{name}.{2 * i + 1}", self.linear(f"{name}.{2 * i}", x)))
+        return x
+
+    def head(self, name, x, layers):
+        return self.linear(f"{name}.1", self.mlp(f"{name}.0", x, layers))
+
+    def convolve(self, convolution, name, i, x, stride, padding):
+        """Layer `i` of `name` and its activation, on [N, H, W, C]."""
+        weight, bias = self.w[f"{name}.{i}.weight"].movedim(3, 1), self.w[f"{name}.{i}.bias"]
+        x = convolution(x.movedim(3, 1), weight, bias, stride, padding).movedim(1, 3)
+        return F.silu(self.norm(f"{name}.{i + 1}", x))
+
+    def targets(self, row):
+        mean, variance, _ = self.w["encoder.moments"]
+        standard = (row["vector"] - mean) / variance.sqrt()
+        targets = {"vector": standard.sign() * (1 + standard.abs()).log()}
+        if "category" in row:
+            pairs = zip(row["category"].long().T, self.spaces.category_classes, strict=True)
+            targets["category"] = torch.cat([F.one_hot(i, n) for i, n in pairs], -1).double()
+        if "image" in row:
+            targets["image"] = row["image"].double() / 255
+        return targets
+
+    def encode(self, targets):
+        flat = torch.cat([targets[key] for key in ("vector", "category") if key in targets], -1)
+        parts = [self.mlp("encoder.vector", flat, 1)]
+        if "image" in targets:
+            x = targets["image"] - 0.5
+            for i, stride, padding in ((0, 4, 0), (2, 2, 1), (4, 2, 1)):
+                x = self.convolve(F.conv2d, "encoder.image", i, x, stride, padding)
+            parts.append(self.mlp("encoder.image.7", x.flatten(1), 1))
+        return torch.cat(parts, -1)
+
+    def reconstruction(self, state, targets):
+        hidden = self.mlp("decoder.trunk", state, 2)
+        error = self.linear("decoder.vector.0", hidden) - targets["vector"]
+        losses = {"vector": error.square().sum(-1)}
+        if "category" in targets:
+            sizes, logits = self.spaces.category_classes, self.linear("decoder.category.0", hidden)
+            pairs = zip(logits.split(sizes, -1), targets["category"].split(sizes, -1), strict=True)
+            losses["category"] = sum(F.cross_entropy(*pair, reduction="none") for pair in pairs)
+        if "image" in targets:
+            x = self.linear("decoder.image.grid", state).reshape(len(state), 4, 4, -1)
+            x = F.silu(self.norm("decoder.image.stages.0", x))
+            for i in (1, 3):
+                x = self.convolve(F.conv_transpose2d, "decoder.image.stages", i, x, 2, 1)
+            patches = self.linear("decoder.image.patches", x).reshape(-1, 16, 16, 4, 4, 3)
+            image = torch.einsum("nyxijc->nyixjc", patches).reshape(-1, 64, 64, 3) + 0.5
+            losses["image"] = (image - targets["image"]).square().sum((1, 2, 3))
+        return losses
+
+    def advance(self, h, z, action):
+        action = action / action.detach().abs().clamp(min=1)
+        x = self.mlp("rssm.cell.input", torch.cat([z, action], -1), 1)
+        gates = self.norm("rssm.cell", self.linear("rssm.cell.gates", torch.cat([x, h], -1)))
+        reset, candidate, update = gates.chunk(3, -1)
+        update = torch.sigmoid(update - 1)
+        return update * torch.tanh(torch.sigmoid(reset) * candidate) + (1 - update) * h
+
+    def latent(self, name, x):
+        mean, raw = self.head(f"rssm.{name}", x, 1).chunk(2, -1)
+        return D.Normal(mean, 2 * torch.sigmoid(raw / 2) + 0.03)
+
+    def act(self, state, noise):
+        """The action, the log-probability of its discrete part, and the entropy."""
+        hidden, n = self.mlp("actor.trunk", state, 2), self.spaces.continuous_actions
+        parts, log_prob, entropy = [], 0, 0
+        if n:
+            mean = 5 * torch.tanh(self.linear("actor.mean", hidden) / 5)
+            std = 0.1 + 0.9 * torch.sigmoid(self.linear("actor.deviation", hidden) + 2)
+            raw = mean + std * noise[:, :n]
+            parts.append(raw.tanh())
+            density = D.Normal(mean, std).log_prob(raw) - (1 - raw.tanh() ** 2).log()
+            entropy = -density.sum(-1)
+        if self.spaces.action_classes:
+            choice = D.OneHotCategorical(logits=self.linear("actor.choices.0", hidden))
+            index = (choice.logits + noise[:, n:]).argmax(-1)
+            parts.append(F.one_hot(index, choice.logits.shape[-1]).double())
+            log_prob, entropy = choice.log_prob(parts[-1]), entropy + choice.entropy()
+        return torch.cat(parts, -1), log_prob, entropy
+
+    def value(self, name, state):
+        return VALUE_UNIT * self.head(name, state, 2)[..., 0]
+
+
+def blended(moments, samples):
+    """Mean, variance and count of a mixture of the past and `samples` [N, D]."""
+    mean, variance, count = moments
+    rate = max(1 / (count[0].item() + 1), 0.002)
+    new_mean = (1 - rate) * mean + rate * samples.mean(0)
+    new_square = (1 - rate) * (variance + mean**2) + rate * samples.square().mean(0)
+    return torch.stack([new_mean, new_square - new_mean**2, count + 1])
+
+
+def observe(net, batch, noise, reward_unit):
+    """Losses [T, B], the KL [T, B] and states [T, B, F] of all rows after the context row."""
+    h, z, steps, kls, states = batch["h"][:, 0], batch["z"][:, 0], [], [], []
+    for t in range(1, batch["reward"].shape[1]):
+        row = {key: column[:, t] for key, column in batch.items()}
+        targets, keep = net.targets(row), ~row["is_first"][:, None]
+        h = net.advance(keep * h, keep * z, keep * batch["action"][:, t - 1])
+        prior = net.latent("prior", h)
+        posterior = net.latent("posterior", torch.cat([h, net.encode(targets)], -1))
+        z = posterior.loc + posterior.scale * noise.posterior[t - 1]
+        state = torch.cat([h, z], -1)
+        still_prior, still_posterior = (
+            D.Normal(d.loc.detach(), d.scale.detach()) for d in (prior, posterior)
+        )
+        goes_on = D.Bernoulli(logits=net.head("continuation", state, 1)[:, 0])
+        losses = {
+            "reward": (net.head("reward", state, 2)[:, 0] - row["reward"] / reward_unit) ** 2,
+            "continuation": -goes_on.log_prob((~row["is_terminal"]).double()),
+            "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=1),
+            "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=1),
+        }
+        steps.append(net.reconstruction(state, targets) | losses)
+        kls.append(D.kl_divergence(posterior, prior).sum(-1))
+        states.append(state)
+    losses = {key: torch.stack([step[key] for step in steps]) for key in steps[0]}
+    return losses, torch.stack(kls), torch.stack(states)
+
+
+def imagine(net, starts, noise):
+    """Losses [S, B] of rollouts from `starts` [S, B, F], the new return range, and metrics."""
+    states, decisions = [starts.flatten(0, 1)], []
+    size = noise.prior.shape[-1]
+    for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
+        decisions.append(net.act(states[-1].detach(), action_noise.flatten(0, 1)))
+        h = net.advance(states[-1][:, :-size], states[-1][:, -size:], decisions[-1][0])
+        prior = net.latent("prior", h)
+        states.append(torch.cat([h, prior.loc + prior.scale * prior_noise.flatten(0, 1)], -1))
+    horizon = len(decisions)
+    reward = [net.head("reward", state, 2)[:, 0] for state in states]
+    goes_on = [DISCOUNT * net.head("continuation", state, 1)[:, 0].sigmoid() for state in states]
+    value = [net.value("critic", state) for state in states]
+    returns = [None] * horizon + [value[horizon]]
+    for i in reversed(range(horizon)):
+        future = (1 - LAMBDA) * value[i + 1] + LAMBDA * returns[i + 1]
+        returns[i] = reward[i + 1] + goes_on[i + 1] * future
+    seen = torch.stack(returns[:horizon]).detach()
+    low_high = 0.99 * net.w["return_range"] + 0.01 * seen.quantile(seen.new_tensor([0.05, 0.95]))
+    scale = (low_high[1] - low_high[0]).clamp(min=1)
+
+    actor, critic, weight = 0, 0, 1
+    for i, (_, log_prob, entropy) in enumerate(decisions):
+        weight = weight * goes_on[i].detach()
+        advantage = (returns[i] - value[i]).detach() / scale
+        actor -= weight * (returns[i] / scale + log_prob * advantage + ENTROPY * entropy) / horizon
+        for target in (returns[i], net.value("slow_critic", states[i])):
+            critic += weight * ((value[i] - target.detach()) / VALUE_UNIT) ** 2 / horizon
+    metrics = {
+        "actor/entropy": torch.stack([entropy for *_, entropy in decisions]).mean(),
+        "actor/saturation": (torch.stack([d[0] for d in decisions]).abs() > 0.99).double().mean(),
+        "critic/imagined_return": seen.mean(),
+        "critic/return_scale": scale,
+    }
+    losses = {"actor": actor.view(starts.shape[:2]), "critic": critic.view(starts.shape[:2])}
+    return losses, low_high, metrics
+
+
+class Expected:
+    """All that one update should compute from the learner's present state."""
+
+    def __init__(self, learner, batch, noise):
+        w = {
+            key.removeprefix("agent."): value.detach().to(CPU, torch.float64)
+            for key, value in learner.state_dict().items()
+        }
+        names = [name for name, _ in learner.agent.named_parameters()]
+        for name in names:
+            w[name].requires_grad_()
+        batch = {
+            k: v.cpu().double() if v.is_floating_point() else v.cpu() for k, v in batch.items()
+        }
+        noise = type(noise)(*(part.to(CPU, torch.float64) for part in noise))
+        net = Networks(w, learner.spaces)
+
+        # Observations are standardised by the old moments, and rewards by the new ones.
+        vectors, rewards = batch["vector"][:, 1:].flatten(0, 1), batch["reward"][:, 1:]
+        reward_moments = blended(w["reward_moments"], rewards.reshape(-1, 1))
+        reward_unit = (reward_moments[0] ** 2 + reward_moments[1]).sqrt()
+        world, self.kl, states = observe(net, batch, noise, reward_unit)
+        # Every other row starts a rollout, the last among them.
+        starts = states.detach().flip(0)[::2].flip(0)
+        behaviour, return_range, metrics = imagine(net, starts, noise)
+
+        self.weights, self.losses = w, world | behaviour
+        self.statistics = {
+            "encoder.moments": blended(w["encoder.moments"], vectors),
+            "reward_moments": reward_moments,
+            "return_range": return_range,
+        }
+        size, by_window = batch["h"].shape[-1], states.transpose(0, 1)
+        self.latents = {"h": by_window[..., :size], "z": by_window[..., size:]}
+        terms = {name: WEIGHTS[name] * loss.mean() for name, loss in self.losses.items()}
+        self.metrics = metrics | {"loss/total": sum(terms.values()), "model/kl": self.kl.mean()}
+        self.metrics |= {f"loss/{name}": loss.mean() for name, loss in self.losses.items()}
+        # Each optimiser follows its own losses alone.
+        terms["model"], self.gradients = sum(terms[name] for name in world), {}
+        for optimiser, parts in PARTS.items():
+            own = [name for part in parts for name in names if name.startswith(f"{part}.")]
+            found = torch.autograd.grad(terms[optimiser], [w[n] for n in own], retain_graph=True)
+            self.gradients[optimiser] = dict(zip(own, found, strict=True))
+
+
+def assert_matches(actual, expected):
+    """Each tensor, to 0.03% of its largest entry: float32 rounding adds up over an image."""
+    assert actual.keys() == expected.keys()
+    for key, value in expected.items():
+        torch.testing.assert_close(
+            actual[key].detach().to(CPU, torch.float64),
+            value.detach(),
+            rtol=0,
+            atol=3e-4 * value.abs().max().item() + 1e-9,
+            msg=lambda text, key=key: f"{key}: {text}",
+        )
+
+
+def assert_gradients_match(learner, expected):
+    for name, gradients in expected.items():
+        actual = zip(gradients, learner.optimisers[name].gradients, strict=True)
+        assert_matches(dict(actual), gradients)
+
+
+CASES = {
+    "default": (STATE_SPACES, ()),
+    "discrete": (Spaces((VECTOR,), (CHOICE,)), (*SMALL_MODEL, "learner.length=5")),
+    "mixed": (MIXED_SPACES, (*SMALL_MODEL, "model.image.channels=5")),
+}
+
+
+@pytest.fixture(params=CASES)
+def learner(request):
+    spaces, overrides = CASES[request.param]
+    config = load_config(["recipe=fast", *overrides])
+    learner = Learner(config.model, config.learner, spaces, Placement(CPU))
+    # Heads that start at zero would hide the gradients behind them.
+    generator = torch.Generator().manual_seed(7)
+    for _, parameter in learner.agent.named_parameters():
+        spread = 0.3 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1
+        change = spread * torch.randn(parameter.shape, generator=generator)
+        parameter.data += change.to(parameter.device)
+    return learner
+
+
+def make_batch(learner, seed):
+    batch = random_batch(learner, seed)
+    batch["vector"] = 3 * batch["vector"] + seed + 1
+    batch["reward"] = 5 * batch["reward"] + 2
+    batch["is_first"][1, 1] = True  # The stored context must then go unused.
+    batch["is_last"][2, 2] = batch["is_first"][2, 3] = True  # A time limit is not terminal.
+    return batch
+
+
+def age(learner):
+    """Statistics as late in a run: moments at their slowest rate, and a scale above its floor."""
+    state = learner.state_dict()
+    for key in ("agent.encoder.moments", "agent.reward_moments"):
+        state[key].copy_(torch.tensor([[0.5], [6.0], [1000.0]]))
+    state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
+    if late:
+        age(learner)
+    batch, noise = make_batch(learner, 0), learner.noise(0)
+    expected = Expected(learner, batch, noise)
+    assert (expected.metrics["critic/return_scale"] > 1) == late
+    outcome = learner.backward(batch, noise)
+    for part in ("losses", "statistics", "latents", "metrics"):
+        assert_matches(getattr(outcome, part), getattr(expected, part))
+    assert_gradients_match(learner, expected.gradients)
+
+
+def test_only_rows_above_the_free_nats_train_the_latents(learner):
+    batch, noise, state = make_batch(learner, 0), learner.noise(0), learner.state_dict()
+    # Bring prior and posterior together until the floor cuts through the batch.
+    while (expected := Expected(learner, batch, noise)).kl.median() > 1:
+        for network in ("prior", "posterior"):
+            for kind in ("weight", "bias"):
+                state[f"agent.rssm.{network}.1.{kind}"] *= 0.9 / expected.kl.median().item() ** 0.4
+    assert expected.kl.min() < 1 < expected.kl.max()
+    assert_matches(learner.backward(batch, noise).losses, expected.losses)
+    assert_gradients_match(learner, expected.gradients)
+
+
+def test_updates_report_what_they_compute_and_carry_it_on(learner):
+    for update in range(3):
+        batch, noise = make_batch(learner, update), learner.noise(update)
+        expected = Expected(learner, batch, noise)
+        result = learner.update(batch, noise)
+        norms = {
+            name: torch.cat([each.flatten() for each in gradients.values()]).norm()
+            for name, gradients in expected.gradients.items()
+        }
+        reported = {f"gradient_norm/{name}": norm for name, norm in norms.items()}
+        assert_matches(result.metrics, expected.metrics | reported)
+        assert_matches(result.latents, expected.latents)
+
+        before = expected.weights
+        after = {
+            k.removeprefix("agent."): v.cpu().double() for k, v in learner.state_dict().items()
+        }
+        assert_matches({key: after[key] for key in expected.statistics}, expected.statistics)
+        slow = {
+            key: (1 - SLOW_RATE) * before[key] + SLOW_RATE * after[key.removeprefix("slow_")]
+            for key in before
+            if key.startswith("slow_critic.")
+        }
+        assert_matches({key: after[key] for key in slow}, slow)
+        # The momentum shows which gradient the step took: the clipped one.
+        momenta = {}
+        for name, gradients in expected.gradients.items():
+            key, flat = f"optimiser.{name}.momentum", [g.flatten() for g in gradients.values()]
+            momenta[key] = 0.9 * before[key] + 0.1 * torch.cat(flat) * min(1, CLIP / norms[name])
+        assert_matches({key: after[key] for key in momenta}, momenta)
