@@ -26,22 +26,30 @@ WALKER = Spaces(
     ),
     (Field((), "vector", (6,), "float32", (-1,) * 6, (1,) * 6),),
 )
+WALKER_PIXELS = replace(
+    WALKER, observations=(Field(("image",), "image", (64, 64, 3), "uint8", (0,), (255,)),)
+)
 
 
 def make_learner(recipe: str, placement: Placement, **changes: Any) -> Learner:
+    """`recipe` is a key of RECIPES, and may end in " pixels"."""
+    spaces = WALKER_PIXELS if recipe.endswith(" pixels") else WALKER
+    recipe = recipe.removesuffix(" pixels")
     model, learner = (
         parse(ModelConfig, RECIPES[recipe]["model"]),
         parse(LearnerConfig, RECIPES[recipe]["learner"]),
     )
-    return Learner(model, replace(learner, **changes), WALKER, placement)
+    return Learner(model, replace(learner, **changes), spaces, placement)
 
 
 def random_batch(learner: Learner) -> dict[str, torch.Tensor]:
     """On the host."""
     shape = (learner.config.batch_size, learner.config.window)
-    batch = dict(allocate(row_layout(WALKER, learner.model.rssm), shape).items())
-    for key in ("vector", "reward", "action", "h"):
+    batch = dict(allocate(row_layout(learner.spaces, learner.model.rssm), shape).items())
+    for key in batch.keys() & {"vector", "reward", "action", "h"}:
         batch[key].uniform_(-1, 1)
+    if "image" in batch:
+        batch["image"].random_(256)
     return batch
 
 

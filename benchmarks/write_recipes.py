@@ -7,7 +7,11 @@ from typing import Any
 
 from dreamer.cli.training import load_config
 
-OVERRIDES = {"fast": [], **{f"v3 {size}": ["recipe=v3", f"size={size}"] for size in ("1m", "12m")}}
+OVERRIDES = {
+    "fast": [],
+    **{f"fast {size}": [f"size={size}"] for size in ("1m", "12m", "50m")},
+    **{f"v3 {size}": ["recipe=v3", f"size={size}"] for size in ("1m", "12m", "200m")},
+}
 
 
 def resolved_recipes() -> dict[str, Any]:

@@ -10,10 +10,10 @@ seed: 0
 run_dir: null          # null makes a new one under runs/; an existing one is resumed
 device: auto           # auto, cpu, cuda or cuda:N
 precision: auto        # of activations; auto is bfloat16 where the hardware has it
-compile: auto          # auto trains eagerly while compiling beside it, if the run is long enough
+compile: auto          # fused kernels on a CPU; on a GPU, torch.compile if the run is long
 threads: null          # of the learner; null leaves a core to each worker
 rank_timeout: 600      # seconds that a torchrun rank waits for the others
-size: null             # V3 only: 1m, 12m, 25m, 50m, 100m, 200m or 400m
+size: null             # 1m, 12m or 50m; V3 also has 25m, 100m, 200m and 400m
 
 env:
   suite: dmc
@@ -40,7 +40,7 @@ collector:
   cpus: 0                  # Ray: CPUs reserved per worker; with 0, one always finds a node
 
 learner:
-  rollout: loop        # loop over a compiled step, scan it, or unroll all into one graph
+  rollout: loop        # has no effect; accepted so that older commands still run
   cuda_graph: true     # capture the whole update on a GPU
   max_skips: 10        # updates in a row that are not finite before giving up
 

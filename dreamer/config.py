@@ -17,6 +17,7 @@ Fraction = Annotated[float, Range(0, 1)]
 GROUPS = 8  # Of a block-linear map.
 # Every width of the V3 recipe is its value at size 1m times this factor.
 SIZE_FACTORS = {"1m": 1, "12m": 4, "25m": 6, "50m": 8, "100m": 12, "200m": 16, "400m": 24}
+FAST_SIZES = ("1m", "12m", "50m")
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from dreamer.devices import (
     learner_threads,
 )
 from dreamer.envs.probe import probe_environment
-from dreamer.errors import DreamerError
-from dreamer.learning import compilation
+from dreamer.learning.compilation import CompileSchedule
 from dreamer.learning.learner import Learner
 from dreamer.learning.pipeline import make_pipeline
 from dreamer.learning.ranks import Ranks
@@ -74,11 +73,6 @@ class Launch:
         spaces, renderer = probe_environment(
             config.env, config.collector.handshake_timeout, config.collector.max_failures
         )
-        compile_mode = compilation.resolve_mode(config.compile)
-        if config.learner.rollout == "unroll" and ranks.count > 1:
-            raise DreamerError(
-                "learner.rollout=unroll cannot compile the exchange between ranks; use loop."
-            )
         wandb_mode = wandb_sink.resolve_mode(config.wandb.mode) if ranks.leads else "disabled"
         checkpoint = self._find_checkpoint(spaces) if resuming else None
         plan = budget.plan_replay(
@@ -105,9 +99,7 @@ class Launch:
             snapshots.restore(checkpoint)
         monitor, timers = self._make_monitor(counters, checkpoint, directory, wandb_mode), Timers()
         pipeline = make_pipeline(learner, timers)
-        # A trace should show the update that the rest of the run uses.
-        repeatable = config.collector.kind == "inline" or config.profile.enabled
-        schedule = self._own(compilation.CompileSchedule(learner, compile_mode, repeatable))
+        schedule = CompileSchedule(learner, config.compile)
         reports = trace = None
         if ranks.leads:
             reports = self._own(

@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -55,6 +56,7 @@ TORQUES = Field(("torques",), "vector", (3,), "float32", (-1,) * 3, (1,) * 3)
 CHOICE = Field(("choice",), "category", (), "int64", (0,), (2,))
 STATE_SPACES = Spaces((VECTOR,), (TORQUES,))
 MIXED_SPACES = Spaces((VECTOR, CATEGORY, IMAGE), (TORQUES, CHOICE))
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 RECIPES = ("fast", "v1", "v3")
 
 
@@ -108,6 +110,25 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def assert_learns_like(learner, plain):
+    for update in range(3):
+        batch, noise = random_batch(plain, update), plain.noise(update)
+        learner.load_state_dict(before := snapshot(plain))
+        actual, expected = learner.update(batch, noise), plain.update(batch, noise)
+        torch.testing.assert_close(actual.latents, expected.latents, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(actual.metrics, expected.metrics, rtol=1e-3, atol=1e-4)
+        for name, optimiser in plain.optimisers.items():
+            for own, right in zip(
+                learner.optimisers[name].gradients, optimiser.gradients, strict=True
+            ):
+                assert (own - right).norm() <= 2e-3 * right.norm() + 1e-6
+        for key, own in learner.state_dict().items():
+            right = plain.state_dict()[key]
+            assert (own - right).float().norm() <= 0.05 * (
+                right - before[key]
+            ).float().norm() + 1e-6
+
+
 def child_environment(extra=None):
     inherited = {k: v for k, v in os.environ.items() if k not in ("MUJOCO_GL", "DREAMER_RENDERER")}
     return inherited | {"PYTHONPATH": f"{ROOT}:{TESTS}", "OMP_NUM_THREADS": "1"} | (extra or {})
@@ -122,6 +143,18 @@ def python(*arguments, environment=None, cwd=None):
         text=True,
         timeout=PATIENCE,
     )
+
+
+def torchrun():
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+    return [
+        TESTS / "loopback_torchrun.py",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
 
 
 def command(name, *arguments, **options):

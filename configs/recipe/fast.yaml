@@ -1,7 +1,8 @@
 # @package _global_
 # Our own recipe, sized for a CPU. docs/recipes.md gives the reasons.
+# `per_size` lists the default, then the values for size=1m, 12m and 50m, which suit a GPU.
 recipe: fast
-train_ratio: 24          # rows trained on per agent step
+train_ratio: ${per_size:24,64,128,256}   # rows trained on per agent step
 
 env:
   action_repeat: 2
@@ -23,22 +24,36 @@ model:
   layer: {activation: silu, norm: true, init: truncated}
   rssm:
     cell: normed
-    recurrent: 128
-    width: 128
+    recurrent: ${per_size:128,256,896,1792}
+    width: ${per_size:128,256,896,1792}
     prior_layers: 1
     latent: gaussian
-    variables: 32
+    variables: ${per_size:32,32,64,64}
     classes: 1           # categorical latents only
     deviation: sigmoid   # Gaussian latents only, like min_std
     min_std: 0.03
-  vector: {standardise: true, width: 128, encoder_layers: 1, decoder_layers: 2}
-  image: {network: patch, channels: 16}
-  reward: {layers: 2, width: 64, output: gaussian, unit: 1, init_scale: 0}
-  continuation: {enabled: true, layers: 1, width: 32, includes_discount: false}
-  critic: {layers: 2, width: 96, output: gaussian, unit: 20, init_scale: 0}
+  vector:
+    standardise: true
+    width: ${per_size:128,256,896,1792}
+    encoder_layers: 1
+    decoder_layers: 2
+  image: {network: patch, channels: "${per_size:16,24,48,64}"}
+  reward:
+    layers: 2
+    width: ${per_size:64,128,512,1024}
+    output: gaussian
+    unit: 1
+    init_scale: 0
+  continuation: {enabled: true, layers: 1, width: "${per_size:32,64,128,256}", includes_discount: false}
+  critic:
+    layers: 2
+    width: ${per_size:96,192,640,1408}
+    output: gaussian
+    unit: 20
+    init_scale: 0
   actor:
     layers: 2
-    width: 96
+    width: ${per_size:96,192,640,1408}
     squash: true         # tanh of the sample
     mean_bound: 5
     deviation: sigmoid
@@ -48,7 +63,7 @@ model:
     evaluation: mode     # mode, sample, or the likeliest of 100 samples
 
 learner:
-  batch_size: 32
+  batch_size: ${per_size:32,64,128,256}
   length: 8              # trained rows per window
   context: state         # what a window takes from the row before it: state, action or none
   scale_rewards: true    # divide rewards by their running root mean square
@@ -77,9 +92,9 @@ learner:
     replay_value: 0
   optimiser:
     rule: muon
-    model_lr: 2e-3
-    actor_lr: 1.5e-3
-    critic_lr: 2e-3
+    model_lr: ${per_size:2e-3,1.4e-3,7e-4,5e-4}   # as the inverse root of the width
+    actor_lr: ${per_size:1.5e-3,1e-3,5e-4,3e-4}
+    critic_lr: ${per_size:2e-3,1.4e-3,7e-4,5e-4}
     epsilon: 1e-8
     clip: 20
     warmup: 0

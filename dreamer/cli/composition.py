@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dreamer.config import SIZE_FACTORS
+from dreamer.config import FAST_SIZES, SIZE_FACTORS
 from dreamer.errors import DreamerError, suggest
 from dreamer.schema import flatten
 
@@ -135,6 +135,15 @@ def _sized(width: int, *, _root_: Any) -> int:
     return width * SIZE_FACTORS[size]
 
 
+def _per_size(*values: Any, _root_: Any) -> Any:
+    """`values` are for no size, then for each of `FAST_SIZES`."""
+    size = _root_.size and str(_root_.size).lower()
+    if size not in (None, *FAST_SIZES):
+        hint = suggest(str(size), FAST_SIZES)
+        raise DreamerError(f"size cannot be '{_root_.size}' with recipe={_root_.recipe}. {hint}")
+    return values[(None, *FAST_SIZES).index(size)]
+
+
 def _per_obs(state: Any, pixels: Any, *, _root_: Any) -> Any:
     return pixels if str(_root_.env.obs).lower() == "pixels" else state
 
@@ -143,5 +152,5 @@ def _per_suite(dmc: Any, gym: Any, *, _root_: Any) -> Any:
     return gym if str(_root_.env.suite).lower() == "gym" else dmc
 
 
-for _resolver in (_sized, _per_obs, _per_suite):
+for _resolver in (_sized, _per_size, _per_obs, _per_suite):
     OmegaConf.register_new_resolver(_resolver.__name__[1:], _resolver, replace=True)

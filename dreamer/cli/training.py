@@ -23,6 +23,8 @@ def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) 
     """In an existing run, the overrides apply to its stored settings instead of the defaults."""
     settings = compose_settings("train", overrides, config_dirs)
     keys = [split_override(override)[0] for override in overrides]
+    if "size" in keys and settings["size"]:
+        _check_size_matters(settings, overrides, config_dirs)
     if settings["run_dir"] and (stored := _stored_settings(settings["run_dir"], keys)):
         for key in keys:
             _copy_key(key, settings, stored)
@@ -36,6 +38,18 @@ def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) 
         if broken:
             raise DreamerError(message)
     return config
+
+
+def _check_size_matters(
+    settings: dict[str, Any], overrides: Sequence[str], config_dirs: Sequence[str]
+) -> None:
+    """A recipe file takes a size only by using it in its widths."""
+    if settings["run_dir"] and (Path(settings["run_dir"]).expanduser() / MARKER).exists():
+        return  # The stored recipe counts, and the checkpoint's check covers its size.
+    other = "12m" if str(settings["size"]).lower() == "1m" else "1m"
+    resized = compose_settings("train", [*overrides, f"size={other}"], config_dirs)
+    if resized | {"size": None} == settings | {"size": None}:
+        raise DreamerError(f"recipe={settings['recipe']} has one size only; drop size.")
 
 
 def _stored_settings(run_dir: str, keys: list[str]) -> dict[str, Any] | None:
@@ -83,10 +97,6 @@ def _rules(config: Config) -> list[tuple[object, str]]:
         (
             span is not None and (len(span) != 2 or span[0] >= span[1]),
             "env.action_range must be [low,high], with low below high.",
-        ),
-        (
-            config.size and rssm.cell != "block",
-            f"size is for recipe=v3, not recipe={config.recipe}; drop one of them.",
         ),
         (
             collector.workers > collector.envs,

@@ -34,10 +34,12 @@ def imagine_step(
     return state.features(), (action.detach(), log_prob, entropy)
 
 
-def appraise(agent: Agent, frozen: Agent, config: LearnerConfig, features: Tensor) -> Appraisal:
-    """Score imagined features [H + 1, N, F], whose first entry is the start."""
-    if config.value_includes_arrival:  # The start enters no loss.
-        features = features[1:]
+def appraise(
+    agent: Agent, frozen: Agent, config: LearnerConfig, start: Tensor, imagined: Tensor
+) -> Appraisal:
+    """Score the features [H, N, F] that were imagined from `start` [N, F]."""
+    # With `value_includes_arrival` the start enters no loss.
+    features = imagined if config.value_includes_arrival else torch.cat([start[None], imagined])
     if frozen.continuation is None:
         continuation = torch.full_like(features[..., 0], config.discount)
     else:

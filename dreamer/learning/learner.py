@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dreamer.config import LearnerConfig, ModelConfig
 from dreamer.devices import Placement
-from dreamer.learning.objective import Compiler, Noise, Objective, Outcome
+from dreamer.learning.execution import Execution, Plain
+from dreamer.learning.objective import Noise, Objective, Outcome
 from dreamer.learning.ranks import Ranks
 from dreamer.maths.optimiser import Optimiser
 from dreamer.models.agent import Agent
@@ -53,14 +54,15 @@ class Learner:
         self.skips_in_a_row = torch.zeros_like(self.skips)
         self._seed = seed
         self._generator = torch.Generator(device if device.type == "cuda" else "cpu")
-        self.use_compiler(None)
+        self.execute_with(Plain(placement))
 
-    def use_compiler(self, compiler: Compiler | None) -> None:
+    def execute_with(self, execution: Execution) -> None:
         standardise = self.model.vector.standardise
         self.objective = Objective(
-            self.agent, self.config, standardise, self.ranks.gather, compiler
+            self.agent, self.config, standardise, self.ranks.gather, execution
         )
-        self.compiled = compiler is not None
+        self._steps = [execution.optimiser_step(each) for each in self.optimisers.values()]
+        self.compiled = execution.compiled
 
     def noise(self, update: int) -> Noise:
         """The noise of the run's `update`-th update. It resumes on any device, having no state."""
@@ -72,12 +74,11 @@ class Learner:
         """One step on rows [B, window, ...]. If anything is not finite, nothing changes."""
         outcome = self.backward(batch, noise)
         with span("optimise"), torch.no_grad():
-            norms = {}
-            for name, optimiser in self.optimisers.items():
-                self.ranks.average_(optimiser.gradient)
-                norms[f"gradient_norm/{name}"] = optimiser.clip()
+            total = outcome.total.clone()
+            self.ranks.average_(total, *(each.gradient for each in self.optimisers.values()))
+            norms = {f"gradient_norm/{name}": each.clip() for name, each in self.optimisers.items()}
             statistics = (value.sum() for value in outcome.statistics.values())
-            checked = [self.ranks.average_(outcome.total.clone()), *norms.values(), *statistics]
+            checked = [total, *norms.values(), *statistics]
             sound = torch.stack(checked).isfinite().all()
             self._apply(outcome, sound)
         return Update(outcome.latents, outcome.metrics | norms, self.skips_in_a_row)
@@ -92,7 +93,7 @@ class Learner:
         return outcome
 
     def rehearse(self) -> None:
-        """Run the objective and its gradient once on a blank batch, to compile them."""
+        """Compile an update on a blank batch, and change nothing."""
         config, device = self.config, self.placement.device
         rows = allocate(
             row_layout(self.spaces, self.model.rssm), (config.batch_size, config.window)
@@ -102,6 +103,8 @@ class Learner:
             self.backward(
                 {str(key): value.to(device) for key, value in rows.items()}, self.noise(0)
             )
+            for step in self._steps:
+                step(torch.zeros((), dtype=torch.bool, device=device))
         finally:
             self.objective.gather = self.ranks.gather
 
@@ -117,8 +120,8 @@ class Learner:
             live.copy_(tensors[key])
 
     def _apply(self, outcome: Outcome, sound: Tensor) -> None:
-        for optimiser in self.optimisers.values():
-            optimiser.step(sound)
+        for step in self._steps:
+            step(sound)
         for name, value in outcome.statistics.items():
             buffer = self.agent.get_buffer(name)
             buffer.copy_(torch.where(sound, value, buffer))

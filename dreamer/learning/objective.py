@@ -1,23 +1,22 @@
 """The whole objective: (batch, noise) -> losses, latents, statistics and metrics."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dreamer.config import LearnerConfig
-from dreamer.learning import behaviour, rollouts, world
+from dreamer.learning import behaviour, world
+from dreamer.learning.execution import Execution
 from dreamer.maths.returns import return_scale, updated_return_range
 from dreamer.maths.transforms import updated_moments
-from dreamer.models.agent import Agent, detached
+from dreamer.models.agent import Agent
+from dreamer.models.views import detached
 from dreamer.profiling import span
 
 MOMENTS_RATE = 0.002
 SATURATED = 0.99
-
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Noise(NamedTuple):
@@ -39,8 +38,7 @@ class Outcome(NamedTuple):
 class Objective:
     """Changes nothing: the learner decides whether an outcome is applied.
 
-    `compiler` wraps each stage, or the whole if rollouts are unrolled. `gather` joins a tensor's
-    first axis over all learners.
+    `gather` joins a tensor's first axis over all learners.
     """
 
     def __init__(
@@ -48,32 +46,25 @@ class Objective:
         agent: Agent,
         config: LearnerConfig,
         standardise: bool,
-        gather: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-        compiler: Compiler | None = None,
+        gather: Callable[[Tensor], Tensor],
+        execution: Execution,
     ) -> None:
         self.agent, self.config, self.standardise, self.gather = agent, config, standardise, gather
-        frozen = detached(agent)
         self.through_dynamics = config.actor_gradient == "dynamics" and agent.actor.continuous > 0
         last = config.length - (not config.imagine_from_last)
         self.starts = slice((last - 1) % config.imagine_every, last, config.imagine_every)
-        self._evaluate: Callable[[Mapping[str, Tensor], Noise], Outcome] = self._outcome
-        if compiler and config.rollout == "unroll":
-            self._evaluate, compiler = compiler(self._outcome), None
-        stage = compiler or (lambda function: function)
-        self._entry = _like_later_steps if compiler else lambda features, _: features
 
-        def rollout(step: Callable[..., Any], *parts: Any) -> rollouts.Rollout:
-            if compiler and config.rollout == "scan":
-                return partial(stage(rollouts.scan), partial(step, *parts))
-            return partial(rollouts.loop, partial(stage(step), *parts))
-
-        self.embed = partial(stage(world.embed), agent)
-        self.observe = rollout(world.observe_step, agent.rssm)
-        self.world_losses = partial(stage(world.world_losses), agent, config)
-        imagining = (frozen.rssm, agent.actor, self.through_dynamics)
-        self.imagine = rollout(behaviour.imagine_step, *imagining)
-        self.appraise = partial(stage(behaviour.appraise), agent, frozen, config)
-        self.replay_value_loss = partial(stage(behaviour.replay_value_loss), agent, config)
+        frozen = detached(agent)
+        self.observe = execution.recurrence(world.observe_step, agent.rssm, carries_gradient=True)
+        self.imagine = execution.recurrence(
+            behaviour.imagine_step,
+            *(frozen.rssm, agent.actor, self.through_dynamics),
+            carries_gradient=self.through_dynamics,
+        )
+        self.embed = execution.stage(world.embed, agent)
+        self.world_losses = execution.stage(world.world_losses, agent, config)
+        self.appraise = execution.stage(behaviour.appraise, agent, frozen, config)
+        self.replay_value_loss = execution.stage(behaviour.replay_value_loss, agent, config)
 
     def noise(self, batch_size: int, generator: torch.Generator) -> Noise:
         config, latent = self.config, self.agent.rssm.latent
@@ -86,25 +77,21 @@ class Objective:
 
     def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
         """`batch` holds rows [B, config.window, ...]."""
-        return self._evaluate(batch, noise)
-
-    def _outcome(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
         agent, config = self.agent, self.config
         window, statistics = self._standardised(world.read_window(agent.rssm, batch, config))
         with span("observe"):
             embedding = self.embed(window.observation).unflatten(0, window.reward.shape)
             features, posterior = self.observe(
-                self._entry(window.start.features(), True),
+                window.start.features(),
                 (window.last_action, embedding, window.is_first, noise.posterior),
             )
             losses, kl = self.world_losses(window, features, posterior)
         with span("imagine"):
             start = features[self.starts].detach().flatten(0, 1)
             imagined, action, log_prob, entropy = self.imagine(
-                self._entry(start, self.through_dynamics),
-                (noise.action.flatten(1, 2), noise.prior.flatten(1, 2)),
+                start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))
             )
-            appraisal = self.appraise(torch.cat([start[None], imagined]))
+            appraisal = self.appraise(start, imagined)
 
         returns, by_window = appraisal.returns.detach(), (-1, features.shape[1])
         scale = torch.ones_like(returns[0, 0])
@@ -151,9 +138,3 @@ class Objective:
 def reward_unit(moments: Tensor) -> Tensor:
     """The root mean square of rewards; 1 if they are not scaled."""
     return (moments[1, 0] + moments[0, 0] ** 2).sqrt().clamp(min=1e-8)
-
-
-def _like_later_steps(features: Tensor, requires_grad: bool) -> Tensor:
-    """Make a rollout's first features look like later ones, so that its step compiles once."""
-    features = features.clone(memory_format=torch.contiguous_format)
-    return features + features.new_zeros((), requires_grad=True) if requires_grad else features

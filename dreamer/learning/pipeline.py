@@ -64,7 +64,7 @@ class CudaPipeline:
             Download(),
         )
         self._update: UpdateFunction = learner.update
-        self._captured_objective: object = None
+        self._to_capture = learner.config.cuda_graph
         self._pending: list[tuple[Any, Pinned]] = []
         self._acting = learner.agent.acting_tensors()
         self._arrived: tuple[int, Pinned] | None = None
@@ -77,13 +77,8 @@ class CudaPipeline:
             batch = self._upload(batch)
         with self._timers("update"):
             noise = learner.noise(update)
-            # Compiling replaces the objective. Collectives between ranks are not captured.
-            stale = self._captured_objective is not learner.objective
-            if stale and learner.config.cuda_graph and learner.ranks.count == 1:
-                self._update, self._captured_objective = (
-                    captured_update(learner, batch, noise),
-                    learner.objective,
-                )
+            if self._to_capture:
+                self._update, self._to_capture = captured_update(learner, batch, noise), False
             latents, self.metrics, skips = self._update(batch, noise)
             results = self._results.start(latents | {"skips": skips})
             finished = self.flush()

@@ -1,7 +1,7 @@
 """The learners of one torchrun job. Alone, every operation here is the identity."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,12 +13,14 @@ from torch import Tensor
 from dreamer.errors import DreamerError
 
 T = TypeVar("T")
+Exchange = Callable[[], object]
 
 
 class Ranks:
     def __init__(self) -> None:
         self.index, self.count = 0, 1
         self._host_group: Any = None
+        self._perform: Callable[[Exchange], object] = lambda exchange: exchange()
 
     @classmethod
     def join(cls, device: torch.device, timeout: float) -> "Ranks":
@@ -48,17 +50,23 @@ class Ranks:
         """[N, ...] on each rank -> [count * N, ...]"""
         if self.count == 1:
             return tensor
-        parts = [tensor.new_empty(tensor.shape) for _ in range(self.count)]
-        with _explained():
-            dist.all_gather(parts, tensor.contiguous())
-        return torch.cat(parts)
+        own, parts = tensor.contiguous(), tensor.new_empty(self.count, *tensor.shape)
+        self._perform(_explained()(lambda: dist.all_gather(list(parts), own)))
+        return parts.flatten(0, 1)
 
-    def average_(self, tensor: Tensor) -> Tensor:
+    def average_(self, *tensors: Tensor) -> None:
         if self.count > 1:
-            with _explained():
-                dist.all_reduce(tensor)
-            tensor /= self.count
-        return tensor
+            self._perform(_explained()(lambda: [dist.all_reduce(each) for each in tensors]))
+            torch._foreach_div_(tensors, self.count)
+
+    @contextmanager
+    def postponing(self, keep: Callable[[Exchange], object]) -> Iterator[None]:
+        """Hand the exchanges of `gather` and `average_` to `keep`, instead of making them."""
+        at_once, self._perform = self._perform, keep
+        try:
+            yield
+        finally:
+            self._perform = at_once
 
     def copy_from_leader_(self, tensor: Tensor) -> None:
         if self.count > 1:

@@ -1,9 +1,11 @@
-"""Two ways to run a recurrent step over time."""
+"""Running a recurrent step over time in torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from dreamer.models.deferred import Deferred
 
 # (features [N, F], inputs of one step) -> (next features, outputs of that step)
 Step = Callable[[Tensor, tuple[Tensor, ...]], tuple[Tensor, tuple[Tensor, ...]]]
@@ -11,22 +13,16 @@ Step = Callable[[Tensor, tuple[Tensor, ...]], tuple[Tensor, tuple[Tensor, ...]]]
 Rollout = Callable[[Tensor, tuple[Tensor, ...]], tuple[Tensor, ...]]
 
 
-def loop(step: Step, features: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """A Python loop. Compile `step` to use it."""
+def loop(
+    step: Step, features: Tensor, inputs: tuple[Tensor, ...], deferred: Sequence[Deferred] = ()
+) -> tuple[Tensor, ...]:
+    """`deferred` lists the layers of that kind that `step` calls."""
+    for layer in deferred:
+        layer.begin(len(inputs[0]), len(features))
     results = []
     for step_inputs in zip(*(sequence.unbind() for sequence in inputs), strict=True):
         features, outputs = step(features, step_inputs)
         results.append((features, *outputs))
+        for layer in deferred:
+            layer.advance()
     return tuple(torch.stack(sequence) for sequence in zip(*results, strict=True))
-
-
-def scan(step: Step, features: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """One operator for the whole sequence. Compile this function to use it."""
-    from torch._higher_order_ops.scan import scan as torch_scan
-
-    def body(carry: Tensor, step_inputs: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
-        carry, outputs = step(carry, step_inputs)
-        # A scan's outputs may not alias each other.
-        return carry, tuple(output.clone() for output in (carry, *outputs))
-
-    return torch_scan(body, features, inputs)[1]

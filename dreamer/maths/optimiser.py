@@ -4,7 +4,8 @@
 state a step is a dozen kernels, however many parameters there are.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,8 +56,19 @@ class Optimiser:
         return norm
 
     @torch.no_grad()
-    def step(self, apply: Tensor) -> None:
+    def step(self, apply: Tensor, compiler: Callable[[Any], Any] = lambda plain: plain) -> None:
         """Take a step if the boolean scalar `apply` is true; otherwise change nothing."""
+        gradient, rate = compiler(Optimiser._advance)(self, apply)
+        if self._matrices:
+            self._follow_momentum(gradient, -rate * MUON_STEP_RMS)
+        torch._foreach_add_(list(self.parameters), self._changes)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Live tensors: copy into them to restore."""
+        return {"momentum": self.momentum, "square": self.square, "steps": self.steps}
+
+    def _advance(self, apply: Tensor) -> tuple[Tensor | None, Tensor]:
+        """Update the moments and the change. Returns the gradient, for Muon, and the rate."""
         config, taken = self.config, apply.float()
         gradient = self.gradient.nan_to_num(0, 0, 0)
         rate = self.lr * taken
@@ -73,13 +85,7 @@ class Optimiser:
             self.momentum.lerp_(gradient, (1 - BETA1) * taken)
             direction = self.momentum / root
         torch.mul(direction, -rate / _debias(BETA1, step), out=self._change)
-        if self._matrices:
-            self._follow_momentum(gradient * taken, -rate * MUON_STEP_RMS)
-        torch._foreach_add_(list(self.parameters), self._changes)
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """Live tensors: copy into them to restore."""
-        return {"momentum": self.momentum, "square": self.square, "steps": self.steps}
+        return gradient * taken if config.rule == "muon" else None, rate
 
     def _follow_momentum(self, gradient: Tensor, rate: Tensor) -> None:
         """Replace the matrices' part of the change."""

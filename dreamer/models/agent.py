@@ -1,8 +1,5 @@
 """The networks put together: a controller that acts, and an agent that can also learn."""
 
-import copy
-from typing import TypeVar
-
 import torch
 from torch import Tensor, nn
 
@@ -12,8 +9,6 @@ from dreamer.models.heads import ContinuationHead, make_head
 from dreamer.models.observations import Decoder, Encoder, unit_moments
 from dreamer.models.rssm import RSSM
 from dreamer.spaces import Spaces
-
-M = TypeVar("M", bound=nn.Module)
 
 
 class Controller(nn.Module):
@@ -64,16 +59,3 @@ class Agent(Controller):
     def world_parameters(self) -> list[nn.Parameter]:
         parts = (self.encoder, self.rssm, self.decoder, self.reward, self.continuation)
         return [p for part in parts if part is not None for p in part.parameters()]
-
-
-def detached(module: M) -> M:
-    """A view with the same memory, through which no gradient reaches the parameters."""
-    view = copy.copy(module)
-    view._parameters = {
-        name: None if parameter is None else nn.Parameter(parameter.detach(), requires_grad=False)
-        for name, parameter in module._parameters.items()
-    }
-    view._modules = {
-        name: None if child is None else detached(child) for name, child in module._modules.items()
-    }
-    return view

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.config import GROUPS, ModelConfig
+from dreamer.config import GROUPS, LayerConfig, ModelConfig
 from dreamer.models.layers import MLP, Activation, BlockLinear, Conv, Linear
 from dreamer.models.rssm import State
 
@@ -23,9 +23,29 @@ class Pool(nn.Module):
         return F.max_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
 
 
-class Double(nn.Module):
+class DoublingConv(Conv):
+    """Nearest-neighbour doubling, then a 5x5 convolution, in 0.36 of the arithmetic.
+
+    Each of the four outputs over a coarse pixel reads only 3x3 coarse pixels, so the kernel's
+    entries that fall on the same one are added first.
+    """
+
+    def __init__(self, style: LayerConfig, inputs: int, outputs: int) -> None:
+        super().__init__(style, inputs, outputs, 5)
+
     def forward(self, x: Tensor) -> Tensor:
-        return x[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).flatten(3, 4).flatten(1, 2)
+        kernels = _coarsened(_coarsened(self.weight, 2), 2)  # [2 rows, 2 columns, O, 3, 3, I]
+        weight = kernels.flatten(0, 2).permute(0, 3, 1, 2)
+        y = F.conv2d(x.permute(0, 3, 1, 2), weight, self.bias.repeat(4), padding=1)
+        y = y.permute(0, 2, 3, 1).unflatten(3, (2, 2, -1))
+        return y.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+
+def _coarsened(weight: Tensor, axis: int) -> Tensor:
+    """Five entries along `axis` become three, for even and for odd outputs: [2, ...]."""
+    a, b, c, d, e = weight.unbind(axis)
+    even, odd = (a + b, c + d, e), (a, b + c, d + e)
+    return torch.stack([torch.stack(even, axis), torch.stack(odd, axis)])
 
 
 class PatchEncoder(nn.Sequential):
@@ -79,10 +99,11 @@ class PooledDecoder(nn.Module):
         )
         self.stages = nn.Sequential(Activation(style, 4 * d))
         for inputs, outputs in pairwise([4 * d, 4 * d, 3 * d, 2 * d]):
+            # The empty places keep the names under which checkpoints hold the weights.
             self.stages.extend(
-                [Double(), Conv(style, inputs, outputs, 5, 1, 2), Activation(style, outputs)]
+                [nn.Identity(), DoublingConv(style, inputs, outputs), Activation(style, outputs)]
             )
-        self.stages.extend([Double(), Conv(style, 2 * d, channels, 5, 1, 2)])
+        self.stages.extend([nn.Identity(), DoublingConv(style, 2 * d, channels)])
 
     def forward(self, state: State) -> Tensor:
         groups = self.from_h(state.h).unflatten(1, (GROUPS, GRID, GRID, -1))

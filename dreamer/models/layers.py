@@ -37,20 +37,22 @@ class BlockLinear(nn.Module):
 
     def __init__(self, style: LayerConfig, inputs: int, outputs: int, shared: int = 0) -> None:
         super().__init__()
-        self.own = inputs // GROUPS
         # (input, group, output) makes the shared rows one dense matrix, so that the shared input
         # need not be repeated for each group.
-        shape = (self.own + shared, GROUPS, outputs // GROUPS)
+        shape = (inputs // GROUPS + shared, GROUPS, outputs // GROUPS)
         self.weight = initial_weight(style, shape, inputs + GROUPS * shared, outputs)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor, shared: Tensor | None = None) -> Tensor:
         """[N, inputs], [N, shared] -> [N, outputs]"""
-        grouped = x.unflatten(1, (GROUPS, self.own)).transpose(0, 1)
-        y = torch.bmm(grouped, self.weight[: self.own].transpose(0, 1)).transpose(0, 1).flatten(1)
-        if shared is not None:
-            y = y + shared @ self.weight[self.own :].flatten(1)
+        y = self.product(self.weight, x, shared)
         return y + self.bias.to(y.dtype)
+
+    @staticmethod
+    def product(weight: Tensor, x: Tensor, shared: Tensor | None = None) -> Tensor:
+        grouped, own = x.unflatten(1, (GROUPS, -1)).transpose(0, 1), x.shape[1] // GROUPS
+        y = torch.bmm(grouped, weight[:own].transpose(0, 1)).transpose(0, 1).flatten(1)
+        return y if shared is None else y + shared @ weight[own:].flatten(1)
 
 
 class Conv(nn.Module):

@@ -6,43 +6,59 @@ from unittest import mock
 import pytest
 import torch
 from support import (
+    LOOPBACK,
     MIXED_SPACES,
     RECIPES,
+    TESTS,
     assert_identical,
+    assert_learns_like,
     awaken,
     make_learner,
+    python,
     random_batch,
     snapshot,
+    torchrun,
 )
 
 from dreamer.learning import transfer
 from dreamer.learning.capture import captured_update
+from dreamer.learning.compilation import compile_learner
 from dreamer.learning.pipeline import CudaPipeline, HostPipeline
 from dreamer.profiling import Timers
 
 CUDA = torch.device("cuda")
 
 
-def record_by_rerunning(function):
+def record_by_rerunning(function, ranks):
     outputs = function()
 
     def replay():
-        for name, value in function().metrics.items():
+        latents, metrics, _ = function()
+        for name, value in metrics.items():
             outputs.metrics[name].copy_(value)
+        for name, value in latents.items():
+            outputs.latents[name].copy_(value)
 
-    return replay, outputs
-
-
-def record_nothing(function):
-    return lambda: None, function()
+    return [replay], outputs
 
 
-def fail_to_record(function):
+def record_nothing(function, ranks):
+    return [], function()
+
+
+def record_all_but_the_step(function, ranks):
+    (replay,), outputs = record_by_rerunning(function, ranks)
+    return [mock.patch("torch._foreach_add_", mock.Mock())(replay)], outputs
+
+
+def fail_to_record(function, ranks):
     function()
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize("record", [record_by_rerunning, record_nothing, fail_to_record])
+@pytest.mark.parametrize(
+    "record", [record_by_rerunning, record_nothing, record_all_but_the_step, fail_to_record]
+)
 def test_a_capture_is_checked_without_disturbing_training(record, caplog):
     plain, learner = awaken(make_learner()), awaken(make_learner())
     update = captured_update(learner, random_batch(learner), learner.noise(0), record)
@@ -125,3 +141,38 @@ def test_on_a_gpu_nothing_syncs_and_the_state_opens_on_a_cpu(recipe):
     assert_identical(
         snapshot(on_cpu), {key: value.cpu() for key, value in snapshot(learner).items()}
     )
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_failed_capture_leaves_stream_generator_and_optimiser_usable(caplog):
+    plain, learner = (awaken(make_learner(device=CUDA)) for _ in range(2))
+    batch, backward = random_batch(plain), learner.backward
+
+    def syncing(*arguments):
+        outcome = backward(*arguments)
+        outcome.total.item()  # Not allowed during a capture.
+        return outcome
+
+    learner.backward = syncing
+    update = captured_update(learner, batch, learner.noise(0))
+    assert "without a CUDA graph" in caplog.text
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.randn(100, device=CUDA).std() > 0.5
+    for function in (update, plain.update):
+        function(batch, plain.noise(0))
+    torch.testing.assert_close(snapshot(learner), snapshot(plain), rtol=0, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_two_ranks_capture_the_update_around_their_exchanges():
+    script = TESTS / "two_ranks.py"
+    result = python(*torchrun(), script, "cuda", environment=LOOPBACK)
+    assert result.stdout.count("agreed") == 2, result.stderr
+    assert "without a CUDA graph" not in result.stderr
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_compiled_update_equals_the_plain_one():
+    plain, learner = (awaken(make_learner("recipe=v3", device=CUDA)) for _ in range(2))
+    compile_learner(learner)
+    assert_learns_like(learner, plain)

@@ -113,9 +113,8 @@ def test_weights_start_with_the_first_continuation_and_discount_once(recipe, c):
     agent, output = learner.agent, learner.agent.continuation[1]
     output.weight.data.zero_()
     output.bias.data.fill_(torch.tensor(0.9).logit())
-    weight = appraise(
-        agent, agent, learner.config, torch.randn(3, 1, agent.rssm.feature_size)
-    ).weight
+    features = torch.randn(3, 1, agent.rssm.feature_size)
+    weight = appraise(agent, agent, learner.config, features[0], features[1:]).weight
     assert weight.flatten().tolist() == pytest.approx([c, c * c])
 
 

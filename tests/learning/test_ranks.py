@@ -1,15 +1,15 @@
 import signal
-import socket
-from types import SimpleNamespace
 
 import pytest
 from support import (
+    LOOPBACK,
     PATIENCE,
     TESTS,
     alive,
     assert_stored_rows_are_whole,
     latest,
     python,
+    torchrun,
     toy,
     train_here,
     training,
@@ -17,36 +17,13 @@ from support import (
 )
 
 from dreamer.errors import DreamerError
-from dreamer.learning.ranks import Ranks
 from dreamer.runs.checkpoints import load_newest
 from dreamer.runs.metrics import read_metrics
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
-
-
-def torchrun():
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
-    return [
-        TESTS / "loopback_torchrun.py",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-
 
 def test_two_ranks_on_half_a_batch_each_equal_one_rank():
-    result = python(*torchrun(), TESTS / "two_ranks.py", environment=LOOPBACK)
+    result = python(*torchrun(), TESTS / "two_ranks.py", "cpu", environment=LOOPBACK)
     assert result.stdout.count("agreed") == 2, result.stderr
-
-
-def test_several_ranks_refuse_to_unroll_before_they_write(tmp_path, monkeypatch):
-    pair = SimpleNamespace(count=2, leads=True, share=lambda value: [value] * 2, close=lambda: None)
-    monkeypatch.setattr(Ranks, "join", lambda *_: pair)
-    with pytest.raises(DreamerError, match="between ranks; use loop"):
-        train_here(tmp_path / "run", *toy("Counter"), "learner.rollout=unroll")
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_dead_rank_ends_the_job_and_it_resumes_with_as_many_ranks(tmp_path):

@@ -1,0 +1,83 @@
+"""Ways to run the same torch code: as written, or compiled by torch."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dreamer.devices import Placement
+from dreamer.learning.rollouts import Rollout, loop
+from dreamer.maths.optimiser import Optimiser
+from dreamer.models.deferred import Deferred, deferring
+
+Function = Callable[..., Any]
+
+
+class Execution(Protocol):
+    """`parts` are a function's first arguments: modules and settings that never change.
+
+    A recurrence's first features are a constant. `carries_gradient` says if later ones have one.
+    """
+
+    compiled: bool
+
+    def stage(self, function: Function, *parts: Any) -> Function: ...
+
+    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout: ...
+
+    def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]: ...
+
+
+class Plain:
+    compiled = False
+
+    def __init__(self, placement: Placement) -> None:
+        self._dtype, self._defer = placement.dtype, placement.device.type == "cuda"
+
+    def stage(self, function: Function, *parts: Any) -> Function:
+        return partial(function, *parts)
+
+    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout:
+        views: list[Any] = []
+        layers: list[Deferred] = []
+        for part in parts:
+            if self._defer and isinstance(part, nn.Module):
+                part, own = deferring(part, self._dtype)
+                layers += own
+            views.append(part)
+        return partial(loop, self.stage(step, *views), deferred=layers)
+
+    def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
+        return optimiser.step
+
+
+class Compiled(Plain):
+    """Each stage, and one step of each recurrence, so that compiling does not grow with length."""
+
+    compiled = True
+
+    def __init__(self, placement: Placement, backend: Any = "inductor") -> None:
+        super().__init__(placement)
+        self._defer = True
+        # With `fullgraph`, a graph break or reaching the recompile limit is an error.
+        self._compile = cache(
+            partial(torch.compile, backend=backend, fullgraph=True, dynamic=False)
+        )
+
+    def stage(self, function: Function, *parts: Any) -> Function:
+        return partial(self._compile(function), *parts)
+
+    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout:
+        rollout = super().recurrence(step, *parts, carries_gradient=carries_gradient)
+
+        def from_features_like_later_ones(features: Tensor, inputs: tuple[Tensor, ...]) -> Any:
+            """Otherwise the step would compile twice."""
+            features = features.detach().clone(memory_format=torch.contiguous_format)
+            return rollout(features.requires_grad_(carries_gradient), inputs)
+
+        return from_features_like_later_ones
+
+    def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
+        return partial(optimiser.step, compiler=self._compile)
