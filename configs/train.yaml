@@ -29,7 +29,7 @@ env:
   action_range: null   # [low, high] for actions that have no bounds
 
 collector:
-  workers: 1
+  workers: null            # null is 1, or by the free cores when the learner is on a GPU
   rollout_length: 8        # steps per environment in one slot
   policy: agent            # random or constant show the collector's own cost
   devices: [cpu]           # for the workers' policies, dealt out in turn

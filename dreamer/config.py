@@ -177,7 +177,7 @@ class LearnerConfig:
 @dataclass(frozen=True)
 class CollectorConfig:
     kind: Literal["process", "inline", "ray"]
-    workers: Count
+    workers: Count | None
     envs: Count
     rollout_length: Count
     policy: Literal["agent", "random", "constant"]
@@ -187,6 +187,11 @@ class CollectorConfig:
     max_failures: Count
     address: str | None
     cpus: NonNegative
+
+    @property
+    def worker_count(self) -> int:
+        """A launch fills in `workers` before it starts any."""
+        return self.workers or 1
 
 
 @dataclass(frozen=True)

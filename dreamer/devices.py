@@ -1,14 +1,18 @@
 """The one place that decides device, precision and thread count."""
 
 import ctypes
+import math
 import os
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from dreamer.errors import DreamerError, suggest
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+GPU_LEARNER_CORES = 2  # One for the trainer's loop, and one for evaluation and logging.
 
 
 @dataclass(frozen=True)
@@ -58,21 +62,36 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def available_cores() -> int:
-    """Cores that this process may use, within a container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):  # No cgroup, or a quota of "max".
-        return cores or 1
-    return max(1, min(cores or 1, quota // period))
+def available_cores(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """Cores that this process may use, within the CPU quota of its container or job."""
+    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
+    for level in {level for group in groups for level in (group, *group.parents)}:
+        old = cgroups / "cpu" / level  # Version 1 keeps the two numbers in a file each.
+        files = (cgroups / level / "cpu.max", old / "cpu.cfs_quota_us", old / "cpu.cfs_period_us")
+        words = [word for file in files if file.exists() for word in file.read_text().split()]
+        if words and words[0].isdigit():  # No quota is "max", or -1.
+            limits.append(int(words[0]) // int(words[1]))
+    return max(1, min(limits))
+
+
+def choose_workers(envs: int, learner: torch.device) -> int:
+    """One beside a learner that needs the cores. A GPU's is fed by all that it leaves free."""
+    free = max(1, _cores_per_rank() - GPU_LEARNER_CORES) if learner.type == "cuda" else 1
+    # More than these would not shorten the rollouts of the busiest.
+    return math.ceil(envs / math.ceil(envs / free))
+
+
+def _cores_per_rank() -> int:
+    return available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def learner_threads(workers: int) -> int:
     """Leave each local worker a core: a thread that shares one stalls all the others."""
-    share = available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(share - workers, 8))
+    return max(1, min(_cores_per_rank() - workers, 8))
 
 
 def configure_process(threads: int) -> None:

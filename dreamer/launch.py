@@ -14,6 +14,7 @@ from dreamer.devices import (
     Placement,
     choose_device,
     choose_placement,
+    choose_workers,
     configure_process,
     learner_threads,
 )
@@ -60,8 +61,11 @@ class Launch:
     def __init__(
         self, config: Config, stop: StopSignal, launched_at: float, stack: ExitStack
     ) -> None:
-        self.config, self.stop, self.launched_at, self.stack = config, stop, launched_at, stack
+        self.stop, self.launched_at, self.stack = stop, launched_at, stack
         self.placement = _place(config)
+        self.config = _with_workers(config, self.placement)
+        self._asked = config  # What is stored, so that a resume on another machine chooses anew.
+        configure_process(config.threads or learner_threads(self.config.collector.worker_count))
         self.ranks = self._own(Ranks.join(self.placement.device, config.rank_timeout))
         self.path = self.ranks.share(choose_path(config))[0]
 
@@ -83,7 +87,7 @@ class Launch:
         workers = self._own(make_workers(config, sum(map(len, learner.agent.acting_tensors()))))
         if ranks.leads:
             directory = directory or self._own(RunDirectory(self.path))
-            directory.write_config(config)
+            directory.write_config(self._asked)
             self._introduce(learner, renderer, str(plan))
         ranks.share(None)  # The directory exists from here on.
 
@@ -179,8 +183,14 @@ def _place(config: Config) -> Placement:
             choose_device(name, "collector.devices")
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
-    configure_process(config.threads or learner_threads(config.collector.workers))
     return placement
+
+
+def _with_workers(config: Config, placement: Placement) -> Config:
+    collector = config.collector
+    chosen = choose_workers(collector.envs, placement.device) if collector.kind == "process" else 1
+    collector = dataclasses.replace(collector, workers=collector.workers or chosen)
+    return dataclasses.replace(config, collector=collector)
 
 
 def _make_limiter(config: Config, ranks: int) -> Limiter:

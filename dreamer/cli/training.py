@@ -99,7 +99,7 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             "env.action_range must be [low,high], with low below high.",
         ),
         (
-            collector.workers > collector.envs,
+            collector.worker_count > collector.envs,
             f"collector.workers={collector.workers} exceeds collector.envs={collector.envs}, "
             "the total; raise collector.envs.",
         ),

@@ -58,7 +58,7 @@ class Collector:
     ) -> None:
         self._config, self._spaces, self._entropy, self._traces = config, spaces, entropy, traces
         self._settings, self.workers = config.collector, workers
-        shares = np.array_split(np.arange(self._settings.envs), self._settings.workers)
+        shares = np.array_split(np.arange(self._settings.envs), self._settings.worker_count)
         self._posts = [Post(int(streams[0]), len(streams)) for streams in shares]
         self._restarts = 0
         for worker in range(len(self._posts)):

@@ -146,7 +146,7 @@ def _connect(config: Config) -> Any:
                     include_dashboard=False,
                     num_cpus=max(
                         available_cores(),
-                        round(config.collector.cpus * config.collector.workers + 0.5),
+                        round(config.collector.cpus * config.collector.worker_count + 0.5),
                     ),
                     object_store_memory=OBJECT_STORE_BYTES,
                     **options,

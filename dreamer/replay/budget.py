@@ -54,7 +54,7 @@ def plan_replay(config: Config, spaces: Spaces, ranks: int, stored_per_stream: i
     collector, capacity = config.collector, config.replay.capacity
     steps = math.ceil(config.frames / config.env.action_repeat)
     # At the most, one worker collects everything, in episodes of one step and so of two rows.
-    most = 2 * steps // (collector.envs // collector.workers)
+    most = 2 * steps // (collector.envs // collector.worker_count)
     most += 4 * collector.rollout_length + config.learner.window
     length = max(stored_per_stream, min(capacity // collector.envs, most))
     return ReplayPlan(
@@ -88,7 +88,7 @@ def check_room(config: Config, plan: ReplayPlan, run_dir: Path) -> None:
     """Refuse a buffer that cannot fit in memory, or on disk beside its saved copy."""
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     nbytes, on_disk = plan.expected_bytes * local_ranks, plan.on_disk
-    workers = config.collector.workers if config.collector.kind == "process" else 0
+    workers = config.collector.worker_count if config.collector.kind == "process" else 0
     memory = memory_limit() - PROCESS_BYTES * local_ranks * (1 + workers)
     if not on_disk and nbytes > max(memory, PROCESS_BYTES):
         raise DreamerError(
