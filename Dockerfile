@@ -2,7 +2,7 @@
 # container toolkit.
 FROM python:3.11.11-slim-bookworm
 
-# g++ for torch.compile and Triton; EGL to render on the GPU, and OSMesa without one.
+# g++ builds the update's kernels at run time; EGL renders on the GPU, and OSMesa without one.
 # Debian keeps only the newest build of a package, so pinning these would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -15,7 +15,12 @@ RUN mkdir -p /usr/share/glvnd/egl_vendor.d \
         > /usr/share/glvnd/egl_vendor.d/10_nvidia.json
 
 # Dependencies come before the source, so that editing it does not install them again.
-COPY pyproject.toml constraints.txt /opt/dreamer/
+# TORCH is the build of torch, such as cu126 for a driver older than 580; see docs/install.md.
+ARG TORCH=
+COPY constraints.txt /opt/dreamer/
+COPY scripts/install-torch /opt/dreamer/scripts/
+RUN bash /opt/dreamer/scripts/install-torch python --no-cache-dir
+COPY pyproject.toml /opt/dreamer/
 RUN python -c "import tomllib; p = tomllib.load(open('/opt/dreamer/pyproject.toml', 'rb'))['project']; \
 extras = p['optional-dependencies']; \
 print(*p['dependencies'], *extras['gym'], *extras['export'], *extras['plot'], sep='\n')" > /tmp/requirements.txt \

@@ -1,9 +1,11 @@
 """The one place that decides device, precision and thread count."""
 
 import ctypes
+import glob
 import math
 import os
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import torch
 from dreamer.errors import DreamerError, suggest
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+NVIDIA_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
+OTHER_BUILD = "docs/install.md lists them, such as TORCH=cu126 scripts/setup"
 GPU_LEARNER_CORES = 2  # One for the trainer's loop, and one for evaluation and logging.
 
 
@@ -37,15 +41,66 @@ def choose_device(name: str, key: str = "device") -> torch.device:
     if kind not in ("auto", "cpu", "cuda") or (colon and not index.isdigit()):
         hint = "Did you mean 'cuda'?" if kind == "gpu" else suggest(kind, ("auto", "cpu", "cuda"))
         raise DreamerError(f"{key} cannot be '{name}'. {hint}")
-    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+    if kind == "cpu":
         return torch.device("cpu")
-    number, found = int(index or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-    if number >= found:
-        raise DreamerError(
-            f"{key}={name} needs CUDA device {number}, but torch sees {found} GPUs. "
-            f"Use {key}=cpu, or check the driver and that torch is a CUDA build."
-        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # What torch would warn of, the error says.
+        usable = torch.cuda.is_available()
+        if not usable and _nvidia_gpu_offered():
+            raise DreamerError(
+                f"This machine has an NVIDIA GPU that torch {torch.__version__} cannot use. "
+                f"{_why_no_cuda()} {key}=cpu trains without it."
+            )
+        if not usable and kind == "auto":
+            return torch.device("cpu")
+        number, found = int(index or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+        if number >= found:
+            raise DreamerError(
+                f"{key}={name} needs CUDA device {number}, but torch sees {found} GPUs. Use "
+                f"{key}=cpu, or check nvidia-smi, CUDA_VISIBLE_DEVICES and Docker's --gpus."
+            )
+        _check_kernels(torch.device("cuda", number), key)
     return torch.device("cuda", number)
+
+
+def _nvidia_gpu_offered() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")  # The last: Slurm.
+    return not hidden and any(glob.glob(pattern) for pattern in NVIDIA_FILES)
+
+
+def _why_no_cuda() -> str:
+    if torch.version.cuda is None:
+        return f"It is a build without CUDA. Install one with CUDA: {OTHER_BUILD}."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if "too old" in str(error):
+            return (
+                f"The driver is too old for its CUDA {torch.version.cuda}. Update the driver, "
+                f"or install a build for an older one: {OTHER_BUILD}."
+            )
+        return f"{_first_line(error)}. Check that nvidia-smi works, and CUDA_VISIBLE_DEVICES."
+    return "Check that nvidia-smi works."
+
+
+def _check_kernels(device: torch.device, key: str) -> None:
+    """A card that the build has no kernels for counts as available until the first one runs."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        fix = (
+            f"Install a build for this card: {OTHER_BUILD}"
+            if "no kernel image" in str(error)
+            else "Check in nvidia-smi that it is free"
+        )
+        raise DreamerError(
+            f"torch {torch.__version__} cannot run on {device}. {_first_line(error)}. {fix}. "
+            f"{key}=cpu trains without it."
+        ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def choose_placement(device_name: str, precision: str) -> Placement:
@@ -59,7 +114,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 natively; emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    processor = Path("/proc/cpuinfo")
+    return processor.exists() and "avx512_bf16" in processor.read_text()
 
 
 def available_cores(

@@ -1,7 +1,13 @@
+import os
+import re
+import subprocess
+
 import pytest
 import torch
+from support import ROOT
 
 from dreamer import devices
+from dreamer.errors import DreamerError
 
 
 @pytest.mark.parametrize(
@@ -42,3 +48,63 @@ def test_a_gpu_learner_gets_the_free_cores_as_workers(
     monkeypatch.setattr(devices, "available_cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert devices.choose_workers(envs, torch.device(device)) == workers
+
+
+def fail_with(message):
+    def fail(*_, **__):
+        raise RuntimeError(message)
+
+    return fail
+
+
+@pytest.fixture
+def unusable_gpu(tmp_path, monkeypatch):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(devices, "NVIDIA_FILES", [f"{tmp_path}/nvidia[0-9]*"])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "error", "message"),
+    [
+        (None, "", "without CUDA.*TORCH=cu126"),
+        ("13.0", "The NVIDIA driver on your system is too old (found", "old for.*13.0.*cu126"),
+        ("13.0", "CUDA unknown error.\nMore", r"CUDA unknown error\. Check that nvidia-smi"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_stops_the_run(cuda, error, message, unusable_gpu, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr("torch.cuda.init", fail_with(error))
+    with pytest.raises(DreamerError, match=f"{message}.*device=cpu"):
+        devices.choose_device("auto")
+    assert devices.choose_device("cpu").type == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.choose_device("auto").type == "cpu"
+
+
+def test_a_card_without_kernels_stops_the_run(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.ones", fail_with("CUDA error: no kernel image is available"))
+    with pytest.raises(DreamerError, match=r"build for this card.*device=cpu"):
+        devices.choose_device("auto")
+
+
+@pytest.mark.parametrize(
+    ("build", "ending"),
+    [
+        ("", r"torch==[\d.]+"),
+        ("cu126", r"torch==[\d.]+\+cu126 --extra-index-url \S+/whl/cu126"),
+        ("12.6", r"Error: TORCH cannot be '12.6'.*"),
+    ],
+)
+def test_the_build_of_torch_can_be_chosen(build, ending):
+    result = subprocess.run(
+        [ROOT / "scripts/install-torch", "echo"],  # In Python's place, it shows pip's arguments.
+        env={"TORCH": build, "PATH": os.environ["PATH"]},
+        capture_output=True,
+        text=True,
+    )
+    assert re.search(f"{ending}$", result.stdout + result.stderr)
+    assert result.returncode == ("Error" in ending)

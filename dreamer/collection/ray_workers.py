@@ -1,5 +1,6 @@
 """Workers as Ray actors. Rollouts and weights travel through Ray's object store."""
 
+import dataclasses
 import importlib.util
 import os
 import secrets
@@ -23,6 +24,7 @@ from dreamer.errors import DreamerError, import_extra
 from dreamer.processes import Failure
 from dreamer.records import allocate, numpy_views
 
+READ_RELEASE = "2.61"  # Of Ray, whose start-up code `local_ray` was checked against.
 OBJECT_STORE_BYTES = 2**30
 SHUTDOWN_SECONDS = 2.0
 
@@ -60,7 +62,10 @@ class RayWorkers:
         self._weights: tuple[int, Any] = (-1, None)
 
     def start(self, job: Job) -> None:
-        on_gpu = job.device_name.startswith("cuda")
+        if on_gpu := job.device_name.strip().lower().startswith("cuda"):
+            # Ray picks the GPU, and the actor sees no other.
+            collector = dataclasses.replace(job.config.collector, devices=["cuda:0"])
+            job = job._replace(config=dataclasses.replace(job.config, collector=collector))
         options = {
             "num_cpus": self._config.cpus,
             "num_gpus": int(on_gpu),
@@ -128,7 +133,14 @@ def local_ray() -> Iterator[Any]:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any other job starves actors.
     ray = import_extra("ray", "ray")
-    # The API server probes cloud metadata addresses, even with dashboard and statistics off.
+    # The API server probes cloud metadata addresses, even with dashboard and statistics off. No
+    # public setting stops it, and in another release the probe may start somewhere else.
+    if not ray.__version__.startswith(f"{READ_RELEASE}."):
+        raise DreamerError(
+            f"Only Ray {READ_RELEASE} is known to start without probing cloud metadata addresses, "
+            f"and this is {ray.__version__}. Run pip install 'ray=={READ_RELEASE}.*', or start "
+            "Ray yourself and give collector.address."
+        )
     with mock.patch("ray._private.node.Node.start_api_server"):
         yield ray
 

@@ -18,7 +18,17 @@ from support import (
     wait_for,
 )
 
+from dreamer.collection.ray_workers import local_ray
+from dreamer.errors import DreamerError
+
 pytest.importorskip("ray")
+
+
+def test_a_release_whose_start_up_has_not_been_read_is_not_started(monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("ray.__version__", "2.610.0")
+    with pytest.raises(DreamerError, match=r"ray==2\.61.*collector\.address"), local_ray():
+        pass
 
 
 def test_a_local_ray_stays_on_loopback_replaces_an_actor_and_stops_on_a_signal(tmp_path):
