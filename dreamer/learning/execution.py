@@ -1,4 +1,4 @@
-"""Ways to run the same torch code: as written, or compiled by torch."""
+"""Ways to run the same torch code: as written, in our CPU kernels, or compiled by torch."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from dreamer.devices import Placement
 from dreamer.learning.rollouts import Rollout, loop
+from dreamer.maths.fusion.functions import FusedRecurrence
+from dreamer.maths.fusion.optimiser import FusedStep
 from dreamer.maths.optimiser import Optimiser
 from dreamer.models.deferred import Deferred, deferring
+from dreamer.models.fused import constants_of, fused
 
 Function = Callable[..., Any]
 
@@ -51,6 +54,28 @@ class Plain:
 
     def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
         return optimiser.step
+
+
+class Fused:
+    """Each recurrence and each network is one call of the kernels. Torch does the rest."""
+
+    compiled = True
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def stage(self, function: Function, *parts: Any) -> Function:
+        views = (fused(p, self._threads) if isinstance(p, nn.Module) else p for p in parts)
+        return partial(function, *views)
+
+    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout:
+        step, constants = self.stage(step, *parts), constants_of(parts)
+        if constants is None:
+            return partial(loop, step)
+        return FusedRecurrence(loop, step, constants, self._threads, carries_gradient)
+
+    def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
+        return FusedStep(optimiser, self._threads)
 
 
 class Compiled(Plain):

@@ -37,11 +37,11 @@ class Optimiser:
         )
         self.steps = self.gradient.new_zeros(())
         self.gradients, self._changes = self._views(self.gradient), self._views(self._change)
-        self._matrices = [
-            change.flatten(1)
-            for change in self._changes
-            if config.rule == "muon" and min(len(change), change[0].numel()) >= MUON_MIN_SIDE
-        ]
+        self._matrices = [each.flatten(1) for each in self._changes if self.orthogonalises(each)]
+
+    def orthogonalises(self, parameter: Tensor) -> bool:
+        side = min(len(parameter), parameter[0].numel())
+        return self.config.rule == "muon" and side >= MUON_MIN_SIDE
 
     @torch.no_grad()
     def clip(self) -> Tensor:

@@ -12,13 +12,17 @@ QUINTICS = ((7.9424, -22.2873, 15.8239), (3.6316, -2.6919, 0.5248), (2.672, -1.9
 BLOCK_ROWS = 128
 
 
+def block_rows(rows: int) -> int:
+    return BLOCK_ROWS if rows % BLOCK_ROWS == 0 else rows
+
+
 def orthogonalised(matrix: Tensor, epsilon: float) -> Tensor:
     """`matrix` [R, C] with its singular values evened out, so that its entries have RMS near 1.
 
     Directions below a hundredth of the matrix's norm stay smaller.
     """
     rows, columns = matrix.shape
-    blocks = matrix.view(-1, BLOCK_ROWS if rows % BLOCK_ROWS == 0 else rows, columns)
+    blocks = matrix.view(-1, block_rows(rows), columns)
     tall = blocks.shape[1] > columns
     x = blocks.mT if tall else blocks
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).add_(epsilon)

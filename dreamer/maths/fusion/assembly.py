@@ -1,0 +1,150 @@
+"""Turns a graph into instructions: drops what nothing reads, and gives each value its memory."""
+
+import ctypes
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamer.maths.fusion.build import kernels
+from dreamer.maths.fusion.graph import Columns, Graph, Node, Place
+
+# As `Instruction` in native/program.h has it.
+INSTRUCTION = np.dtype([("integers", np.int64, 12), ("numbers", np.float32, 2)])
+TOTALS = ("total", "outer_total")
+
+
+class Assembly:
+    """The first `forward_nodes` of `graph` are its forward pass, and the rest its backward pass.
+
+    What one pass leaves for another goes on a tape. All else shares a little scratch memory.
+    """
+
+    def __init__(self, graph: Graph, forward_nodes: int) -> None:
+        self._graph, self._lanes = graph, kernels().lanes()
+        self._operations = kernels().operations().decode().split()
+        needed = self._needed()
+        forward = [node for i, node in needed if i < forward_nodes]
+        later = [node for i, node in needed if i >= forward_nodes]
+        backward = [node for node in later if node.operation not in TOTALS]
+        totals = [part for node in later if node.operation in TOTALS for part in self._parts(node)]
+        totals.sort(key=lambda node: -np.prod([len(each) for each in node.inputs]))
+
+        written = {self._value(node.out) for node in forward if node.out}
+        taped = self._read_by(totals) | (self._read_by(backward) & written)
+        self._addresses: dict[int, int] = {}
+        self._tape_columns = 0
+        for value in sorted(taped):
+            self._addresses[value] = ~self._tape_columns
+            self._tape_columns += self._width(value)
+        self._scratch_columns = max(self._allocate(forward), self._allocate(backward))
+        self._tensors: list[Hashable] = []
+        self._passes = [
+            (np.array([*map(self._encode, nodes + sums)], INSTRUCTION), len(nodes), len(sums))
+            for nodes, sums in ((forward, []), (backward, totals))
+        ]
+
+    def new_tape(self, steps: int, rows: int, threads: int) -> Tensor:
+        """[tiles, steps, columns, rows of a tile]. Wide tiles are faster, if each thread has one."""
+        tile = self._lanes * (2 if rows > self._lanes * threads else 1)
+        return torch.empty(-(-rows // tile), steps, self._tape_columns, tile, dtype=torch.float32)
+
+    def run(
+        self,
+        tensors: Mapping[Hashable, Tensor],
+        rows: int,
+        tape: Tensor,
+        threads: int,
+        backward: bool = False,
+    ) -> None:
+        """`tensors` are those that the pass names: float32 [steps, rows, adjacent columns]."""
+        table: list[int] = []
+        for name in self._tensors:
+            if isinstance(name, int):
+                table += self._graph.constants[name].data_ptr(), 0, 0
+            elif (tensor := tensors.get(name)) is not None:
+                table += tensor.data_ptr(), *tensor.stride()[:2]
+            else:
+                table += 0, 0, 0
+        addresses = np.array(table, np.int64)
+        instructions, per_tile, totals = self._passes[backward]
+        _, steps, _, tile = tape.shape
+        job = (ctypes.c_int64 * 12)(
+            *(instructions.ctypes.data, per_tile, totals, self._scratch_columns),
+            *(self._tape_columns, steps, rows, tile, backward, threads),
+            *(tape.data_ptr(), addresses.ctypes.data),
+        )
+        kernels().run_program(job)
+
+    def _value(self, columns: Columns) -> int:
+        return int(self._graph.value_of(columns.numbers[0]))
+
+    def _width(self, value: int) -> int:
+        return self._graph.starts[value + 1] - self._graph.starts[value] - 1
+
+    def _read_by(self, nodes: list[Node]) -> set[int]:
+        return {self._value(each) for node in nodes for each in node.inputs if each}
+
+    def _needed(self) -> list[tuple[int, Node]]:
+        needed, read = [], set[int]()
+        for index, node in reversed(list(enumerate(self._graph.nodes))):
+            if node.out is None or self._value(node.out) in read:
+                needed.append((index, node))
+                read |= self._read_by([node])
+        return needed[::-1]
+
+    def _parts(self, total: Node) -> Iterator[Node]:
+        """Tasks for one thread each."""
+        if total.operation == "total":
+            yield total
+            return
+        (first, second), place, step = total.inputs, total.place, 2 * self._lanes
+        assert place
+        for start in range(0, len(second), step):
+            part = Place(place.tensor, place.offset + start, in_stride=place.out_stride)
+            yield replace(total, inputs=(first, second[start : start + step]), place=part)
+
+    def _allocate(self, nodes: list[Node]) -> int:
+        """Put each value in the first gap between those in use. Returns the columns needed."""
+        last_read = {value: i for i, node in enumerate(nodes) for value in self._read_by([node])}
+        in_use: list[tuple[int, int, int]] = []  # start, end, last read
+        most = 0
+        for index, node in enumerate(nodes):
+            if node.out is None or (value := self._value(node.out)) in self._addresses:
+                continue
+            in_use = sorted(block for block in in_use if block[2] >= index)
+            start, width = 0, self._width(value)
+            for low, high, _ in in_use:
+                if low - start >= width:
+                    break
+                start = high
+            self._addresses[value] = start
+            in_use.append((start, start + width, last_read[value]))
+            most = max(most, start + width)
+        return most
+
+    def _address(self, columns: Columns | None) -> int:
+        if not columns:
+            return 0
+        value = self._value(columns)
+        start, shift = self._addresses[value], columns.numbers[0] - self._graph.starts[value]
+        return int(start - shift if start < 0 else start + shift)
+
+    def _slot(self, place: Place | None) -> tuple[int, int, int, int]:
+        if place is None:
+            return -1, 0, 0, 0
+        if place.tensor not in self._tensors:
+            self._tensors.append(place.tensor)
+        return self._tensors.index(place.tensor), *place[1:]
+
+    def _encode(self, node: Node) -> tuple[tuple[int, ...], tuple[float, float]]:
+        a, b, *_ = *node.inputs, None, None
+        return (
+            self._operations.index(node.operation),
+            *map(self._address, (node.out, a, b)),
+            *(len(node.out or b or ()), len(a or ())),
+            *self._slot(node.place),
+            *self._slot(node.bias)[:2],
+        ), node.numbers

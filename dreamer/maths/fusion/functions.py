@@ -1,0 +1,110 @@
+"""Drop-in replacements for row-wise functions and recurrences, traced when first called."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from dreamer.maths.fusion.graph import Untraceable
+from dreamer.maths.fusion.program import Program, Tensors
+
+log = logging.getLogger(__name__)
+
+
+class _Programs:
+    """One for each kind of arguments; None where the kernels cannot do what the function does."""
+
+    def __init__(self, constants: Tensors, threads: int, recurrent: bool) -> None:
+        self._settings = (constants, recurrent, threads)
+        self._programs: dict[Hashable, Program | None] = {}
+
+    def find(
+        self, function: Callable[..., Tensors], rows: Sequence[tuple[torch.Size, torch.dtype, bool]]
+    ) -> Program | None:
+        """`rows` has each argument's shape per row, its type, and whether it wants a gradient."""
+        gradients = torch.is_grad_enabled()
+        key = (gradients, *rows)
+        if key not in self._programs:
+            with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+                examples = [
+                    torch.zeros(
+                        (1, *shape),
+                        dtype=torch.float32 if dtype == torch.bfloat16 else dtype,
+                        requires_grad=wanted and gradients,
+                    )
+                    for shape, dtype, wanted in rows
+                ]
+                try:
+                    self._programs[key] = Program(function, examples, *self._settings)
+                except Untraceable as error:
+                    log.debug("%s runs in torch, as it has %s", function, error)
+                    self._programs[key] = None
+        return self._programs[key]
+
+
+class FusedFunction:
+    """`function` treats each row on its own, and reads no tensors but arguments and `constants`.
+
+    The first argument is [*rows, W], and the others and the results start with the same axes.
+    Results are float32. Inside another fused function, it becomes part of that one.
+    """
+
+    def __init__(self, function: Callable[..., Any], constants: Tensors, threads: int) -> None:
+        self._function, self._programs = function, _Programs(constants, threads, recurrent=False)
+        self._single = False
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        leading = inputs[0].shape[:-1]
+        axes = len(leading)
+        if _suit(inputs, leading):
+            rows = [(x.shape[axes:], x.dtype, x.requires_grad) for x in inputs]
+            if program := self._programs.find(self._as_tuple, rows):
+                results = program(leading, *inputs)
+                return results[0] if self._single else results
+        return self._function(*inputs)
+
+    def _as_tuple(self, *inputs: Tensor) -> Tensors:
+        result = self._function(*inputs)
+        self._single = isinstance(result, Tensor)
+        return (result,) if self._single else result
+
+
+class FusedRecurrence:
+    """`plain(step, features [N, F], inputs [T, N, ...])`, with all steps in one call."""
+
+    def __init__(
+        self,
+        plain: Callable[..., tuple[Tensor, ...]],
+        step: Callable[[Tensor, tuple[Tensor, ...]], tuple[Tensor, tuple[Tensor, ...]]],
+        constants: Tensors,
+        threads: int,
+        carries_gradient: bool,
+    ) -> None:
+        self._plain, self._step, self._carries_gradient = plain, step, carries_gradient
+        self._programs = _Programs(constants, threads, recurrent=True)
+
+    def __call__(self, features: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        leading = torch.Size((len(inputs[0]), len(features)))
+        if _suit(inputs, leading):
+            rows = [(features.shape[1:], features.dtype, self._carries_gradient)]
+            rows += [(x.shape[2:], x.dtype, x.requires_grad) for x in inputs]
+            if program := self._programs.find(self._flat_step, rows):
+                return program(leading, features, *inputs)
+        return self._plain(self._step, features, inputs)
+
+    def _flat_step(self, features: Tensor, *inputs: Tensor) -> Tensors:
+        following, outputs = self._step(features, inputs)
+        if following.requires_grad > features.requires_grad or following.shape != features.shape:
+            raise Untraceable("features that change from step to step")
+        return following, *outputs
+
+
+def _suit(inputs: Tensors, leading: torch.Size) -> bool:
+    return (
+        not has_torch_function(inputs)
+        and leading.numel() > 0
+        and all(x.is_cpu and x.shape[: len(leading)] == leading for x in inputs)
+    )

@@ -1,0 +1,110 @@
+// Transposes and products of small matrices. All strides count floats.
+#pragma once
+#include <algorithm>
+#include <utility>
+
+#include "vectors.h"
+
+// Interleaves one half of a's lanes with the same half of b's.
+template <int HALF, int... LANE>
+INLINE Vector zip(Vector a, Vector b, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (HALF * LANES / 2 + LANE / 2 + LANE % 2 * LANES)...);
+#else
+  return __builtin_shuffle(a, b, Integers{(HALF * LANES / 2 + LANE / 2 + LANE % 2 * LANES)...});
+#endif
+}
+
+INLINE void transpose_square(const float* from, long from_row, float* to, long to_row) {
+  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
+  Vector rows[LANES], zipped[LANES];
+#pragma GCC unroll 16
+  for (long i = 0; i < LANES; i++) rows[i] = load(from + i * from_row);
+#pragma GCC unroll 4
+  for (long round = 0; round < __builtin_ctz(LANES); round++) {
+#pragma GCC unroll 8
+    for (long i = 0; i < LANES / 2; i++) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + LANES / 2], lanes);
+      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + LANES / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (long i = 0; i < LANES; i++) rows[i] = zipped[i];
+  }
+#pragma GCC unroll 16
+  for (long i = 0; i < LANES; i++) store(to + i * to_row, rows[i]);
+}
+
+// [rows, columns] -> [columns, rows]
+static void transpose(const float* from, long from_row, long rows, long columns, float* to,
+                      long to_row) {
+  for (long top = 0; top < rows; top += LANES)
+    for (long left = 0; left < columns; left += LANES) {
+      long bottom = std::min(top + LANES, rows), right = std::min(left + LANES, columns);
+      if (bottom - top == LANES && right - left == LANES)
+        transpose_square(from + top * from_row + left, from_row, to + left * to_row + top, to_row);
+      else
+        for (long j = left; j < right; j++)
+          for (long i = top; i < bottom; i++) to[j * to_row + i] = from[i * from_row + j];
+    }
+}
+
+// c [rows, W] = a [rows, depth] times b [depth, W], where W is one or two vectors.
+// Entries of `a` are read one by one, so it may have any strides and needs no packing.
+struct Product {
+  long rows, depth;
+  const float* a;
+  long a_row, a_depth;
+  const float* b;
+  long b_depth;
+  float* c;
+  long c_row;
+  const float* bias = nullptr;  // [rows]
+  bool add = false;             // To what c holds.
+  long pieces = 1, a_piece = 0;  // a may come in pieces of `depth`, which follow each other in b.
+};
+
+// The sums stay in registers.
+template <int ROWS, int VECTORS>
+static void multiply_rows(const Product& p, long first) {
+  Vector sums[ROWS][VECTORS];
+  float* c = p.c + first * p.c_row;
+#pragma GCC unroll 16
+  for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 2
+    for (int v = 0; v < VECTORS; v++)
+      sums[i][v] = p.add ? load(c + i * p.c_row + v * LANES) : all(p.bias ? p.bias[first + i] : 0);
+  const float* b = p.b;
+  const long a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth;
+  for (long piece = 0; piece < p.pieces; piece++) {
+    const float* a = p.a + first * a_row + piece * p.a_piece;
+    for (long left = p.depth; left; left--, a += a_depth, b += b_depth) {
+#pragma GCC unroll 16
+      for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 2
+        for (int v = 0; v < VECTORS; v++) sums[i][v] += a[i * a_row] * load(b + v * LANES);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 2
+    for (int v = 0; v < VECTORS; v++) store(c + i * p.c_row + v * LANES, sums[i][v]);
+}
+
+template <int VECTORS>
+static void multiply(const Product& p) {
+#if defined(__AVX512F__) || defined(__aarch64__)
+  constexpr int ROWS = 8;
+#else
+  constexpr int ROWS = VECTORS == 1 ? 8 : 6;  // There are only 16 registers.
+#endif
+  long row = 0;
+  for (; row + ROWS <= p.rows; row += ROWS) multiply_rows<ROWS, VECTORS>(p, row);
+  for (; row + 4 <= p.rows; row += 4) multiply_rows<4, VECTORS>(p, row);
+  for (; row + 2 <= p.rows; row += 2) multiply_rows<2, VECTORS>(p, row);
+  if (row < p.rows) multiply_rows<1, VECTORS>(p, row);
+}
+
+// `columns` of b and c matter, at most 2 * LANES. Both have room for whole vectors.
+static void multiply(const Product& p, long columns) {
+  columns > LANES ? multiply<2>(p) : multiply<1>(p);
+}

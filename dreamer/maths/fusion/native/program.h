@@ -1,0 +1,225 @@
+// Runs row programs. A tile of one or two vectors' worth of rows goes through a whole program
+// while it is in the cache. Values are stored [columns, rows of the tile], so that each lane holds
+// one row, and no width, slice or group needs a special case.
+#pragma once
+#include "matrices.h"
+#include "threads.h"
+
+// NAME(expression of the operands a and b, and the numbers x and y)
+#define ELEMENTWISE(DO)                                              \
+  DO(fill, all(x))                                                   \
+  DO(affine, a * x + y)                                              \
+  DO(clamp, clamp(a, x, y))                                          \
+  DO(abs, absolute(a))                                               \
+  DO(sign, a > 0 ? all(1) : a < 0 ? all(-1) : all(0))                \
+  DO(sqrt, square_root(a))                                           \
+  DO(exp, exponential(a))                                            \
+  DO(log, logarithm(a))                                              \
+  DO(log1p, log_one_plus(a))                                         \
+  DO(tanh, hyperbolic_tangent(a))                                    \
+  DO(sigmoid, sigmoid(a))                                            \
+  DO(silu, a * sigmoid(a))                                           \
+  DO(elu, a > 0 ? a : bounded_expm1(a))                              \
+  DO(softplus, a > 20 ? a : log_one_plus(exponential(a)))            \
+  DO(add, a + b)                                                     \
+  DO(sub, a - b)                                                     \
+  DO(mul, a * b)                                                     \
+  DO(div, a / b)                                                     \
+  DO(maximum, ((a > b) | (a != a)) ? a : b)                          \
+  DO(equal, a == b ? all(1) : all(0))                                \
+  DO(keep_where, b != 0 ? a : all(0))                                \
+  DO(tanh_slope, b * (1 - a * a))                                    \
+  DO(sigmoid_slope, b * a * (1 - a))                                 \
+  DO(silu_slope, b * sigmoid(a) * (1 + a * (1 - sigmoid(a))))
+
+#define STRUCTURED(DO)                                                                       \
+  DO(read) DO(write) DO(constant) DO(gather) DO(scatter) DO(argmax) DO(largest) DO(product) \
+  DO(normalise) DO(normalise_slope) DO(outer_total) DO(total)
+
+#define ENUMERATE(name, ...) op_##name,
+enum Operation { ELEMENTWISE(ENUMERATE) STRUCTURED(ENUMERATE) };
+
+// As `assembly.INSTRUCTION` has it.
+struct Instruction {
+  int64_t operation;
+  int64_t out, a, b;       // First columns: in scratch memory or, complemented, on the tape.
+  int64_t width, a_width;  // Of `out`, and of `a`.
+  int64_t tensor, offset, out_stride, a_stride;
+  int64_t bias, bias_offset;
+  float x, y;
+};
+
+struct Tensor {
+  float* data;
+  int64_t step_stride, row_stride;
+};
+
+struct Job {
+  const Instruction* instructions;
+  int64_t per_tile, totals;  // How many of each kind; the totals come last.
+  int64_t scratch_columns, tape_columns;
+  int64_t steps, rows, tile, backward, threads;
+  float* tape;  // [tiles, steps, tape_columns, tile]
+  const Tensor* tensors;
+
+  long tiles() const { return (rows + tile - 1) / tile; }
+  float* at(long tensor, long offset) const {
+    return tensor < 0 ? nullptr : tensors[tensor].data + offset;
+  }
+};
+
+// The factor that gives each lane of `a` [width] a root mean square of 1.
+INLINE Vector inverse_rms(const float* a, long width, long tile, float epsilon) {
+  Vector even = {}, odd = {};
+  for (long c = 0; c + 1 < width; c += 2) {
+    even += load(a + c * tile) * load(a + c * tile);
+    odd += load(a + (c + 1) * tile) * load(a + (c + 1) * tile);
+  }
+  if (width % 2) even += load(a + (width - 1) * tile) * load(a + (width - 1) * tile);
+  return 1 / square_root((even + odd) / (float)width + epsilon);
+}
+
+// The operations that relate a row's columns, for one vector of rows.
+static void across_columns(const Instruction& in, long tile, float* out, const float* a,
+                           const float* b, const float* tensor) {
+  const long width = in.width;
+  const int32_t* index = (const int32_t*)tensor;
+  auto gain = [&](long c) { return tensor ? tensor[c] : 1.f; };
+  switch (in.operation) {
+    case op_constant:
+      for (long c = 0; c < width; c++) store(out + c * tile, all(tensor[c]));
+      break;
+    case op_gather:
+      for (long c = 0; c < width; c++) store(out + c * tile, load(a + index[c] * tile));
+      break;
+    case op_scatter:
+      for (long c = 0; c < width; c++) store(out + c * tile, Vector{});
+      for (long c = 0; c < in.a_width; c++)
+        store(out + index[c] * tile, load(out + index[c] * tile) + load(a + c * tile));
+      break;
+    case op_argmax:
+    case op_largest:
+      for (long c = 0, group = in.a_width / width; c < width; c++, a += group * tile) {
+        Vector best = load(a), place = {};
+        for (long member = 1; member < group; member++) {
+          Vector rival = load(a + member * tile);
+          Integers wins = ~(rival <= best) & (best == best);  // The first NaN wins, as in torch.
+          best = wins ? rival : best, place = wins ? all(member) : place;
+        }
+        store(out + c * tile, in.operation == op_argmax ? place : best);
+      }
+      break;
+    case op_normalise: {
+      Vector scale = inverse_rms(a, width, tile, in.x);
+      for (long c = 0; c < width; c++) store(out + c * tile, load(a + c * tile) * scale * gain(c));
+      break;
+    }
+    case op_normalise_slope: {  // b is the gradient of the result.
+      Vector scale = inverse_rms(a, width, tile, in.x), along = {};
+      for (long c = 0; c < width; c++) along += load(b + c * tile) * gain(c) * load(a + c * tile);
+      along = along * scale * scale / (float)width;
+      for (long c = 0; c < width; c++)
+        store(out + c * tile, scale * (load(b + c * tile) * gain(c) - load(a + c * tile) * along));
+      break;
+    }
+  }
+}
+
+static void run_step(const Job& job, long tile_index, long step, float* memory) {
+  const long tile = job.tile, first_row = tile_index * tile;
+  const long rows = std::min<long>(tile, job.rows - first_row);
+  float* tape = job.tape + (tile_index * job.steps + step) * job.tape_columns * tile;
+  auto column = [&](long c) { return c < 0 ? tape + ~c * tile : memory + c * tile; };
+  for (long i = 0; i < job.per_tile; i++) {
+    const Instruction& in = job.instructions[i];
+    float *out = column(in.out), *as = column(in.a), *bs = column(in.b);
+    float* tensor = job.at(in.tensor, in.offset);
+    const long size = in.width * tile;
+    const float x = in.x, y = in.y;
+    switch (in.operation) {
+// An operand that the expression does not name is not loaded.
+#define a load(as + at)
+#define b load(bs + at)
+#define APPLY(name, expression)                                            \
+  case op_##name:                                                          \
+    for (long at = 0; at < size; at += LANES) store(out + at, expression); \
+    break;
+      ELEMENTWISE(APPLY)
+#undef a
+#undef b
+      case op_read:
+      case op_write: {
+        const Tensor& t = job.tensors[in.tensor];
+        tensor += step * t.step_stride + first_row * t.row_stride;
+        if (in.operation == op_write) {
+          transpose(as, tile, in.a_width, rows, tensor, t.row_stride);
+          break;
+        }
+        transpose(tensor, t.row_stride, rows, in.width, out, tile);
+        // Spare lanes repeat a row, so that they are finite if it is, and get no gradient.
+        for (long at = 0; at < size && rows < tile; at += tile)
+          std::fill(out + at + rows, out + at + tile, job.backward ? 0 : out[at]);
+        break;
+      }
+      case op_product:
+        multiply({in.width, in.a_width, tensor, in.out_stride, in.a_stride, as, tile, out, tile,
+                  job.at(in.bias, in.bias_offset)},
+                 tile);
+        break;
+      default:
+        for (long lane = 0; lane < tile; lane += LANES)
+          across_columns(in, tile, out + lane, as + lane, bs + lane, tensor);
+    }
+  }
+}
+
+// A parameter's gradient: a sum over the whole tape, in an order that no thread can change.
+// `total` gives [a_width]. `outer_total` gives [a_width, width], for up to two vectors of b.
+static void run_total(const Job& job, const Instruction& in) {
+  const long tile = job.tile, pages = job.tiles() * job.steps, page = job.tape_columns * tile;
+  const float* a = job.tape + ~in.a * tile;
+  float* result = job.at(in.tensor, in.offset);
+  if (in.operation == op_total) {
+    Vector* sums = (Vector*)scratch(in.a_width * LANES);
+    std::fill_n(sums, in.a_width, Vector{});
+    for (long p = 0; p < pages; p++)
+      for (long c = 0; c < in.a_width; c++)
+        for (long lane = 0; lane < tile; lane += LANES) sums[c] += load(a + p * page + c * tile + lane);
+    for (long c = 0; c < in.a_width; c++) result[c] = sum_of_lanes(sums[c]);
+    return;
+  }
+  constexpr long WIDE = 2 * LANES, PANEL_ROWS = 128;
+  const float* b = job.tape + ~in.b * tile;
+  float *panel = scratch((PANEL_ROWS + in.a_width) * WIDE), *sums = panel + PANEL_ROWS * WIDE;
+  std::fill_n(panel, PANEL_ROWS * WIDE, 0.f);
+  for (long p = 0; p < pages; p += PANEL_ROWS / tile) {
+    long pieces = std::min(PANEL_ROWS / tile, pages - p);
+    for (long i = 0; i < pieces; i++)
+      transpose(b + (p + i) * page, tile, in.width, tile, panel + i * tile * WIDE, WIDE);
+    multiply({in.a_width, tile, a + p * page, tile, 1, panel, WIDE, sums, WIDE, nullptr, p > 0,
+              pieces, page},
+             in.width);
+  }
+  for (long c = 0; c < in.a_width; c++)
+    std::copy_n(sums + c * WIDE, in.width, result + c * in.a_stride);
+}
+
+extern "C" {
+
+#define NAME(name, ...) #name " "
+const char* operations() { return ELEMENTWISE(NAME) STRUCTURED(NAME); }
+
+long lanes() { return LANES; }
+
+void run_program(const Job* job) {
+  const long tiles = job->tiles(), tasks = std::min<long>(tiles, 16 * job->threads);
+  Team::run(job->threads, tasks, [&](long task) {
+    float* memory = scratch(job->scratch_columns * job->tile);
+    for (long tile = tiles * task / tasks; tile < tiles * (task + 1) / tasks; tile++)
+      for (long step = 0; step < job->steps; step++)
+        run_step(*job, tile, job->backward ? job->steps - 1 - step : step, memory);
+  });
+  Team::run(job->threads, job->totals,
+            [&](long task) { run_total(*job, job->instructions[job->per_tile + task]); });
+}
+}

@@ -1,0 +1,61 @@
+"""`Optimiser.step` in one call of the kernels."""
+
+import ctypes
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from dreamer.maths.fusion.build import kernels
+from dreamer.maths.optimiser import BETA1, BETA2, MUON_STEP_RMS, Optimiser
+from dreamer.maths.orthogonal import QUINTICS, block_rows
+
+PIECE_SIZE = 1 << 14  # Elements for one thread at a time, where any cut will do.
+
+
+class _Step(ctypes.Structure):
+    """As `Step` in native/optimiser.h has it."""
+
+    _fields_ = (("integers", ctypes.c_int64 * 9), ("numbers", ctypes.c_float * 6))
+
+
+class FusedStep:
+    def __init__(self, optimiser: Optimiser, threads: int) -> None:
+        self._optimiser, self._threads = optimiser, threads
+        self._quintics = np.array(QUINTICS, np.float32)
+        # The costliest first, so that the threads finish together.
+        pieces = sorted(self._cut(), key=lambda p: -p[3] * p[4] * (min(p[3:5]) if p[5] else 1))
+        table = np.array(pieces, np.int64)
+        self._parameter, self._pieces = table[:, 0], table[:, 1:]
+
+    def __call__(self, apply: Tensor) -> None:
+        if not apply:
+            return
+        optimiser, config = self._optimiser, self._optimiser.config
+        steps = float(optimiser.steps)
+        rate = optimiser.lr * (min(steps / config.warmup, 1) if config.warmup else 1)
+        pieces = self._pieces.copy()
+        pieces[:, 0] += np.array([p.data_ptr() for p in optimiser.parameters])[self._parameter]
+        integers = (
+            *(pieces.ctypes.data, len(pieces), self._threads, config.rule == "laprop"),
+            *(len(QUINTICS), optimiser.gradient.data_ptr(), self._quintics.ctypes.data),
+            *(optimiser.momentum.data_ptr(), optimiser.square.data_ptr()),
+        )
+        numbers = (
+            *(1 - BETA1, 1 - BETA2, 1 - BETA2 ** (steps + 1), config.epsilon),
+            *(rate / (1 - BETA1 ** (steps + 1)), rate * MUON_STEP_RMS),
+        )
+        kernels().step_optimiser(ctypes.byref(_Step(integers, numbers)))
+        optimiser.steps += 1
+
+    def _cut(self) -> Iterator[tuple[int, ...]]:
+        """Each piece's parameter and bytes into it, then the other fields of a `Piece`."""
+        offset = 0
+        for index, parameter in enumerate(self._optimiser.parameters):
+            size, matrix = parameter.numel(), self._optimiser.orthogonalises(parameter)
+            columns = size // len(parameter) if matrix else 1
+            step = block_rows(len(parameter)) * columns if matrix else PIECE_SIZE
+            for start in range(0, size, step):
+                rows = min(step, size - start) // columns
+                yield index, 4 * start, offset + start, rows, columns, matrix
+            offset += size

@@ -1,0 +1,205 @@
+"""Records what torch code does to one row, by running it on one."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dreamer.maths.fusion.graph import Columns, Graph, Place, Untraceable
+
+QUERIES = {"size", "dim", "numel", "__len__", "__get__"}
+REARRANGEMENTS = {
+    *("__get__", "__getitem__", "cat", "chunk", "expand", "expand_as", "flatten", "flip"),
+    *("reshape", "split", "squeeze", "stack", "transpose", "unbind", "unflatten", "view"),
+}
+CASTS = {"float", "to", "contiguous", "detach"}
+FACTORIES = {"arange", "zeros_like", "ones_like", "full_like"}
+
+
+def _grouped(x: Columns, axes: int | tuple[int, ...]) -> Columns:
+    """[..., the product of `axes`], which must be the last ones, and not the rows'."""
+    wanted = sorted(axis % len(x.shape) for axis in np.atleast_1d(axes))
+    if wanted != list(range(max(wanted[0], 1), len(x.shape))):
+        raise Untraceable("a reduction over leading axes")
+    return x.reshape(*x.shape[: wanted[0]], math.prod(x.shape[wanted[0] :]))
+
+
+def _sum(x: Columns, axes: int | tuple[int, ...]) -> Columns:
+    *kept, group = _grouped(x, axes).shape
+    return x.graph.scatter(x, np.arange(len(x)) // group, math.prod(kept)).reshape(*kept)
+
+
+def _best(operation: str, x: Columns, axis: int) -> Columns:
+    *kept, _ = _grouped(x, axis).shape
+    return x.graph.add(operation, math.prod(kept), x).reshape(*kept).detach()
+
+
+def _softmax(x: Columns, axis: int) -> Columns:
+    powers = (x - _best("largest", x, axis)[..., None]).map("exp")
+    return powers / _sum(powers, axis)[..., None]
+
+
+def _log_softmax(x: Columns, axis: int) -> Columns:
+    x = x - _best("largest", x, axis)[..., None]
+    return x - _sum(x.map("exp"), axis).map("log")[..., None]
+
+
+def _only(supported: Any, given: Any, result: Columns) -> Columns:
+    if given != supported:
+        raise Untraceable(f"an argument of {given}")
+    return result
+
+
+def _unary(operation: str, x: Columns, **options: Any) -> Columns:
+    usual = {"inplace": False, "alpha": 1.0}
+    return _only(usual, usual | options, x.map(operation))
+
+
+UNARY = ("abs", "sign", "sqrt", "exp", "log", "log1p", "tanh", "sigmoid", "silu", "elu", "softplus")
+# By torch's name, with as much of its signature as is supported.
+RULES: dict[str, Callable[..., Columns]] = {name: partial(_unary, name) for name in UNARY} | {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "__rsub__": lambda a, b: b - a,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: a / b,
+    "neg": lambda a: -a,
+    "square": lambda a: a * a,
+    "pow": lambda a, power: _only(2, power, a * a),
+    "lerp": lambda a, b, weight: a + (b - a) * weight,
+    "maximum": lambda a, b: a.map("maximum", b),
+    "__eq__": lambda a, b: a.map("equal", b),
+    "clamp": lambda a, min=-math.inf, max=math.inf: a.map("clamp", x=float(min), y=float(max)),
+    "masked_fill": lambda a, mask, value: _only(0, value, a.map("keep_where", 1 - mask)),
+    "sum": _sum,
+    "argmax": partial(_best, "argmax"),
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+}
+
+
+class Tracer(TorchFunctionMode):
+    """While active, adds each torch call to `graph`, or raises `Untraceable`."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._graph = graph
+        # By identity. Holding the tensor keeps its id from being used again.
+        self._known: dict[int, tuple[Tensor, Columns]] = {}
+        self._layers: dict[str, Callable[..., Columns]] = {
+            "linear": self._linear,
+            "matmul": lambda x, weight: self._linear(x, weight.T),
+            "bmm": self._grouped_product,
+            "rms_norm": self._rms_norm,
+        }
+
+    def bind(self, tensor: Tensor, columns: Columns) -> None:
+        if tensor.dtype in (torch.float64, torch.float16, torch.bfloat16):
+            raise Untraceable(f"a tensor of {tensor.dtype}")
+        columns = columns.reshape(*tensor.shape)
+        self._known[id(tensor)] = tensor, columns if tensor.requires_grad else columns.detach()
+
+    def columns(self, tensor: Tensor) -> Columns:
+        if id(tensor) not in self._known:
+            index = self._constant(tensor)
+            whole = self._graph.constants[index]
+            entries = self._graph.add("constant", whole.numel(), place=Place(index)).entries
+            offset = tensor.storage_offset() - whole.storage_offset()
+            part = torch.from_numpy(entries).as_strided(tensor.shape, tensor.stride(), offset)
+            self.bind(tensor, Columns(self._graph, part.numpy()))
+        return self._known[id(tensor)][1]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        supported = (QUERIES, REARRANGEMENTS, CASTS, FACTORIES, RULES, self._layers)
+        if not any(name in names for names in supported) or "out" in kwargs:
+            raise Untraceable(name)
+        result = func(*args, **kwargs)
+        if name in FACTORIES:
+            self._graph.constants.append(result.float().contiguous())
+            self.bind(result, self.columns(self._graph.constants[-1]))
+        elif name in QUERIES and not isinstance(result, Tensor):
+            pass
+        elif name in REARRANGEMENTS:
+            self._rearrange(func, args, kwargs, result)
+        elif name in CASTS:
+            if result.dtype not in (torch.float32, args[0].dtype):
+                raise Untraceable(f"a cast to {result.dtype}")
+            self.bind(result, self.columns(args[0]))
+        else:
+            try:
+                rule = self._layers.get(name) or partial(self._on_columns, RULES[name])
+                self.bind(result, rule(*args, **kwargs))
+            except TypeError as error:
+                raise Untraceable(f"these arguments of {name}") from error
+        return result
+
+    def _on_columns(self, rule: Callable[..., Columns], *args: Any, **kwargs: Any) -> Columns:
+        return rule(*(self.columns(a) if isinstance(a, Tensor) else a for a in args), **kwargs)
+
+    def _rearrange(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Do the same to the columns' numbers."""
+
+        def numbered(x: Tensor) -> Tensor:
+            return torch.from_numpy(self.columns(x).entries.copy())
+
+        first, *rest = args
+        if any(isinstance(x, Tensor) for x in rest) and func.__name__ != "expand_as":
+            raise Untraceable("indexing with a tensor")
+        results = [result] if isinstance(result, Tensor) else result
+        if id(first) not in self._known and all(x._base is not None for x in results):
+            return  # Views of a constant, which may be a layer's weights.
+        source = numbered(first) if isinstance(first, Tensor) else [*map(numbered, first)]
+        moved = func(source, *rest, **kwargs)
+        for tensor, entries in zip(
+            results, [moved] if results is not result else moved, strict=True
+        ):
+            self.bind(tensor, Columns(self._graph, entries.numpy()))
+
+    def _constant(self, tensor: Tensor) -> int:
+        """The index of the constant of which `tensor` is a view."""
+        for index, whole in enumerate(self._graph.constants):
+            if whole is tensor or whole is tensor._base:
+                if whole.dtype == torch.float32 and whole.is_contiguous():
+                    return index
+        raise Untraceable("a tensor that is no argument, and no float32 parameter or buffer")
+
+    def _place(self, tensor: Tensor | None) -> Place | None:
+        if tensor is None:
+            return None
+        index = self._constant(tensor)
+        if tensor.ndim == 1 and not tensor.is_contiguous():
+            raise Untraceable("a strided bias or gain")
+        offset = tensor.storage_offset() - self._graph.constants[index].storage_offset()
+        return Place(index, int(offset), *tensor.stride())
+
+    def _each_vector(self, operation: str, x: Columns, width: int, **details: Any) -> Columns:
+        vectors = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        results = [
+            self._graph.add(operation, width, vectors[i], **details).entries
+            for i in range(vectors.shape[0])
+        ]
+        return Columns(self._graph, np.stack(results))
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Columns:
+        details = {"place": self._place(weight), "bias": self._place(bias)}
+        return self._each_vector("product", self.columns(x), len(weight), **details)
+
+    def _grouped_product(self, x: Tensor, weights: Tensor) -> Columns:
+        groups = [
+            self._each_vector("product", self.columns(x)[i], w.shape[1], place=self._place(w.T))
+            for i, w in enumerate(weights)
+        ]
+        return Columns(self._graph, np.stack([group.entries for group in groups]))
+
+    def _rms_norm(self, x: Tensor, shape: tuple[int], weight: Tensor | None, eps: float) -> Columns:
+        details = {"place": self._place(weight), "numbers": (float(eps), 0)}
+        result = self._each_vector("normalise", self.columns(x), shape[-1], **details)
+        return _only(1, len(shape), result)

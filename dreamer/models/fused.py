@@ -1,0 +1,48 @@
+"""Views of networks whose row-wise blocks run in the CPU kernels."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from dreamer.maths.fusion.functions import FusedFunction
+from dreamer.models.heads import ContinuationHead, GaussianHead, TwoHotHead
+from dreamer.models.layers import MLP, Activation
+from dreamer.models.rssm import RSSM
+from dreamer.models.views import M, view_of
+
+# Each maps [..., inputs] to [..., outputs].
+BLOCKS = (Activation, MLP, GaussianHead, TwoHotHead, ContinuationHead)
+
+
+def constants_of(parts: Iterable[Any]) -> list[Tensor] | None:
+    """The parameters and buffers of the modules among `parts`, if they can be traced.
+
+    A trace stands for every later call, which is only known to be right for our own modules.
+    """
+    modules = [module for part in parts if isinstance(part, nn.Module) for module in part.modules()]
+    for module in modules:
+        ours = type(module).__module__.startswith(("dreamer.models.", "torch.nn.modules."))
+        if not ours or module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+            return None
+    return [t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
+
+
+def fused(module: M, threads: int) -> M:
+    def fuse_forward(view: nn.Module) -> None:
+        if (constants := constants_of([view])) is not None:
+            view.forward = FusedFunction(view.forward, constants, threads)
+
+    def change(view: Any) -> nn.Module:
+        if type(view) in BLOCKS:
+            fuse_forward(view)
+        if type(view) is TwoHotHead:
+            view.mean = FusedFunction(view.mean, [view.bins], threads)  # type: ignore[method-assign]
+        if type(view) is RSSM:
+            fuse_forward(view.prior)
+            view.latent = copy.copy(view.latent)
+            view.latent.kl = FusedFunction(view.latent.kl, [], threads)  # type: ignore[method-assign]
+        return view
+
+    return view_of(module, change)
