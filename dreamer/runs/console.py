@@ -43,7 +43,8 @@ class Progress:
 
     def __init__(self, frames: int, total: int) -> None:
         self._total = total
-        self._start = self._last = (time.monotonic(), frames)
+        # Times and frames: at the start, at the last line, and at the last line with fewer frames.
+        self._start = self._last = self._behind = (time.monotonic(), frames)
         self._bar = None
         if sys.stdout.isatty():
             self._bar = tqdm(
@@ -66,15 +67,20 @@ class Progress:
                 self._bar.set_postfix_str(status, refresh=False)
                 self._bar.update(new)
             return
-        now, (then, frames_then) = time.monotonic(), self._start if final else self._last
-        if final or now - then >= LINE_SECONDS:
-            # The first interval holds start-up and compiling, so it predicts nothing.
-            steady = final or self._last is not self._start
+        now = time.monotonic()
+        if final or now - self._last[0] >= LINE_SECONDS:
+            # Frames come in bursts, and a slow learner may take many lines to work one off.
+            if frames > self._last[1]:
+                self._behind = self._last
+            then, frames_then = since = self._start if final else self._behind
             speed, self._last = (frames - frames_then) / (now - then), (now, frames)
+            # The first interval holds start-up and compiling, so it predicts nothing.
+            steady = final or since is not self._start
             to_go = max(0, self._total - frames)
             left = tqdm.format_interval(to_go / speed) if speed and steady else "?"
+            rate = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}" if speed else "?"
             done = f"{frames:,}/{self._total:,} frames"
-            print(f"{done}, {status}, {speed:,.0f} frames/s, {left} left", flush=True)
+            print(f"{done}, {status}, {rate} frames/s, {left} left", flush=True)
 
     def close(self) -> None:
         if self._bar is not None:
