@@ -1,9 +1,24 @@
 """Errors that the user can fix, which commands print without a traceback."""
 
 import difflib
+import errno
 import importlib
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
+
+_FIXES = {
+    (errno.EACCES, errno.EPERM): "Change the permissions, or use another path.",
+    (errno.EROFS,): "Use a path that can be written.",
+    (errno.ENOSPC, errno.EDQUOT): "Free some space.",
+    (errno.EFBIG,): "Raise the limit on file size (ulimit -f), or use another file system.",
+    (errno.EMFILE,): "Raise the limit on open files (ulimit -n).",
+    (errno.ENOENT, errno.ELOOP): "Check the path, and any links in it.",
+    (errno.ENOTDIR, errno.EEXIST): "A folder is needed there: move what is in its way.",
+    (errno.EISDIR,): "A file is needed there, not a folder.",
+    (errno.ENAMETOOLONG,): "Use a shorter name.",
+    (errno.EIO, errno.ESTALE): "Check the disk, or its mount.",
+}
 
 
 class DreamerError(Exception):
@@ -16,6 +31,23 @@ def suggest(typed: object, choices: Iterable[str], otherwise: str = "") -> str:
     if nearest := difflib.get_close_matches(str(typed).lower(), choices, n=1, cutoff=0.6):
         return f"Did you mean '{nearest[0]}'?"
     return otherwise or f"Choose from: {', '.join(choices)}."
+
+
+def explain(error: OSError) -> str:
+    """The path, the cause and the fix, as far as the system names them."""
+    path = error.filename2 or error.filename
+    fix = next((fix for numbers, fix in _FIXES.items() if error.errno in numbers), "")
+    cause = error.strerror or str(error).strip().partition("\n")[0]
+    return f"{cause}{f': {path}' if path else ''}. {fix}".rstrip()
+
+
+def user_path(typed: str | Path) -> Path:
+    try:
+        return Path(typed).expanduser()
+    except RuntimeError:
+        raise DreamerError(
+            f"{typed} starts with a home directory that does not exist. Write the path in full."
+        ) from None
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -13,7 +13,7 @@ from dreamer.collection.evaluation import play_episodes
 from dreamer.config import Config, Count, Whole
 from dreamer.devices import configure_process
 from dreamer.envs.protocol import Environment
-from dreamer.errors import DreamerError
+from dreamer.errors import DreamerError, explain
 from dreamer.models.agent import Controller
 from dreamer.policy import load_controller
 from dreamer.runs.checkpoints import load_newest
@@ -44,9 +44,10 @@ def main() -> None:
             _film(path, config, spaces, controller, settings.seed)
             video = str(path)
         except (DreamerError, OSError) as error:
+            cause = explain(error) if isinstance(error, OSError) else error
             if settings.video == "true":
-                raise DreamerError(f"No video: {error}") from None
-            log.warning("No video: %s", error)
+                raise DreamerError(f"No video: {cause}") from None
+            log.warning("No video: %s", cause)
     returns = [
         e.total_reward
         for e in play_episodes(config, spaces, controller, settings.episodes, settings.seed)

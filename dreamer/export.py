@@ -5,7 +5,6 @@ import statistics
 import time
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from dreamer.cli.command import read_settings, run_command
 from dreamer.envs.codec import ROUNDING, brightness, is_plain_image, resize_matrix
-from dreamer.errors import DreamerError, import_extra
+from dreamer.errors import DreamerError, explain, import_extra, user_path
 from dreamer.models.agent import Controller
 from dreamer.models.rssm import State
 from dreamer.policy import load_controller
@@ -142,11 +141,9 @@ def main() -> None:
     settings = read_settings(Settings, "export", __doc__)
     runtime = import_extra("onnxruntime", "export")
     checkpoint = load_newest(settings.run_dir)
-    out = (
-        Path(settings.out).expanduser()
-        if settings.out
-        else checkpoint.path.parents[1] / "policy.onnx"
-    )
+    out = user_path(settings.out) if settings.out else checkpoint.path.parents[1] / "policy.onnx"
+    if out.is_dir():
+        raise DreamerError(f"out={out} is a folder. Give a file name, such as policy.onnx.")
     model, inputs = export_onnx(
         load_controller(checkpoint), checkpoint.spaces, checkpoint.config.env.action_repeat
     )
@@ -162,7 +159,7 @@ def main() -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_durably(out, model)
     except OSError as error:
-        raise DreamerError(f"Cannot write out={out}: {error.strerror}. Give a file name.") from None
+        raise DreamerError(f"Cannot write out={out}. {explain(error)}") from None
     for direction, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
             print(f"{direction:<8}{port.name} {port.type} {port.shape}")

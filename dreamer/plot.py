@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from dreamer.cli.command import read_settings, run_command
-from dreamer.errors import DreamerError, import_extra
+from dreamer.errors import DreamerError, explain, import_extra, user_path
 from dreamer.runs.curves import find_runs, reference_curves, run_curves
 
 COLUMNS = 3
@@ -28,9 +27,7 @@ def main() -> None:
     if settings.reference and settings.x != "frames":
         raise DreamerError("Published scores are by frames; drop reference, or use x=frames.")
     ours = run_curves(find_runs(settings.runs), settings.x, settings.metric)
-    published = (
-        reference_curves(Path(settings.reference).expanduser()) if settings.reference else {}
-    )
+    published = reference_curves(user_path(settings.reference)) if settings.reference else {}
 
     columns, rows = min(len(ours), COLUMNS), math.ceil(len(ours) / COLUMNS)
     figure = import_extra("matplotlib.figure", "plot").Figure(
@@ -50,11 +47,15 @@ def main() -> None:
         )
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
-    out = Path(settings.out).expanduser()
+    out = user_path(settings.out)
+    if not out.suffix:  # Matplotlib would write to another name.
+        raise DreamerError(f"out={out} names no kind of picture. Give a file such as curves.png.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out, dpi=110)
-    except (OSError, ValueError) as error:
+    except OSError as error:
+        raise DreamerError(f"Cannot write out={out}. {explain(error)}") from None
+    except (ValueError, RuntimeError) as error:  # A format that is unknown, or needs TeX.
         raise DreamerError(f"Cannot write out={out}: {error}") from None
     print(f"Wrote {out}")
 

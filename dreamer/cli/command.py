@@ -1,9 +1,11 @@
 """What every command shares: its arguments, its messages and its exit status."""
 
 import argparse
+import errno
 import gc
 import logging
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from typing import NoReturn, TypeVar
 from tqdm import tqdm
 
 from dreamer.cli.composition import CONFIGS, compose_settings
-from dreamer.errors import DreamerError
+from dreamer.errors import DreamerError, explain
 from dreamer.schema import parse
 
 T = TypeVar("T")
@@ -57,8 +59,18 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     tqdm.set_lock(threading.RLock())  # Its default is a named semaphore, which a kill would leak.
     gc.freeze()  # Spares the exit a second of collecting imported modules.
     try:
-        sys.exit(main())
+        status = main()
+        print(end="", flush=True)  # Here, where a failure can still be explained.
+        sys.exit(status)
     except DreamerError as error:
         sys.exit(f"Error: {error}")
+    except OSError as error:
+        if error.errno in (errno.EPIPE, errno.ENOSPC):  # Or the exit would try the output again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if error.errno == errno.EPIPE:
+            sys.exit(128 + signal.SIGPIPE)
+        if error.errno is None:  # Not the system's word on a file, but a fault in some code.
+            raise
+        sys.exit(f"Error: {explain(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

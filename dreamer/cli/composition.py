@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dreamer.config import FAST_SIZES, SIZE_FACTORS
-from dreamer.errors import DreamerError, suggest
+from dreamer.errors import DreamerError, suggest, user_path
 from dreamer.schema import flatten
 
 _PACKAGE = Path(__file__).parents[1]
@@ -51,7 +51,7 @@ def compose_settings(
         merged = Path(folder)
         shutil.copytree(CONFIGS, merged, dirs_exist_ok=True, copy_function=shutil.copyfile)
         for directory in config_dirs:
-            _add_user_files(Path(directory).expanduser(), merged)
+            _add_user_files(user_path(directory), merged)
         prepared = [_prepare(override, merged) for override in overrides]
         groups = [override for override in prepared if split_override(override)[0] in GROUPS]
         try:
@@ -86,7 +86,9 @@ def _add_user_files(directory: Path, merged: Path) -> None:
     if not directory.is_dir():
         raise DreamerError(f"--config-dir {directory} is not a directory.")
     for group in GROUPS:
-        for path in sorted((directory / group).glob("[!.]*.y*ml")):
+        # Not `glob`, to which a folder that may not be read is an empty one.
+        paths = (directory / group).iterdir() if (directory / group).is_dir() else ()
+        for path in sorted(path for path in paths if path.match("[!.]*.y*ml")):
             text = read_yaml(path)
             if group == "recipe":  # A recipe sets keys anywhere, with or without Hydra's header.
                 text = f"# @package _global_\n{text}"

@@ -3,6 +3,7 @@
 import csv
 import glob
 import io
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import yaml
 
 from dreamer.config import Config
-from dreamer.errors import DreamerError, suggest
+from dreamer.errors import DreamerError, explain, suggest, user_path
 from dreamer.runs.directory import CONFIG
 from dreamer.runs.metrics import METRICS, read_metrics
 from dreamer.schema import flatten, parse
@@ -36,10 +37,12 @@ class Curve(NamedTuple):
 def find_runs(patterns: Sequence[str]) -> list[Path]:
     runs = []
     for pattern in patterns:
-        path = Path(pattern).expanduser()
-        folders = [path] if path.exists() else map(Path, glob.glob(str(path)))
+        path = user_path(pattern)
+        folders = [path] if path.exists() else list(map(Path, glob.glob(str(path))))
         found = [file.parent for folder in folders for file in folder.rglob(METRICS)]
         if not found:
+            for folder in filter(Path.is_dir, folders):
+                os.listdir(folder)  # Raises if it may not be read, which `rglob` passes over.
             raise DreamerError(
                 f"runs names '{pattern}', which holds no {METRICS}. Give a run directory."
             )
@@ -53,9 +56,12 @@ def run_curves(runs: Sequence[Path], x: str, metric: str) -> dict[Task, list[Cur
     for run in runs:
         try:
             stored = yaml.safe_load((run / CONFIG).read_bytes())
-        except (OSError, yaml.YAMLError):
-            raise DreamerError(f"{run} has no readable {CONFIG}. Give a run directory.") from None
-        env = parse(Config, stored).env
+            env = parse(Config, stored).env
+        except FileNotFoundError:
+            raise DreamerError(f"{run} has no {CONFIG}. Give a run directory.") from None
+        except (DreamerError, yaml.YAMLError) as error:
+            cause = " ".join(str(error).split())
+            raise DreamerError(f"{run / CONFIG} is damaged; mend it. {cause}") from None
         settings = {
             key: value for key, value in flatten(stored).items() if not key.startswith(INCIDENTAL)
         }
@@ -96,7 +102,7 @@ def reference_curves(path: Path) -> dict[Task, list[Curve]]:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise DreamerError(f"Cannot read reference={path}: {error.strerror}.") from None
+        raise DreamerError(f"Cannot read reference. {explain(error)}") from None
     text = data.decode(
         "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
     )
@@ -134,7 +140,10 @@ def _points(run: Path, x: str, metric: str) -> np.ndarray:
     rows = read_metrics(run)
     # An evaluation is logged after training has moved on from the weights that it scored.
     axis = "eval/frames" if x == "frames" and metric.startswith("eval/") else x
+    rows = [row for row in rows if x in row]
     points = [(row.get(axis, row[x]), row[metric]) for row in rows if row.get(metric) is not None]
+    if not rows:
+        raise DreamerError(f"{run} has logged nothing yet. Wait for it, or leave it out.")
     if not points:
         raise DreamerError(
             f"{run} has not logged metric={metric}. {suggest(metric, {k for r in rows for k in r})}"

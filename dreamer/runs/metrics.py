@@ -7,11 +7,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from dreamer.errors import DreamerError
+from dreamer.errors import DreamerError, explain
 
 log = logging.getLogger(__name__)
 
 METRICS, ABANDONED = "metrics.jsonl", "metrics.abandoned.jsonl"
+LONGEST_ROW = 2**16  # Bytes.
 
 
 class MetricsFile:
@@ -19,6 +20,10 @@ class MetricsFile:
 
     def __init__(self, run_dir: Path, size: int) -> None:
         self._file = (run_dir / METRICS).open("a+b", buffering=0)
+        # In a file that was edited or cut short, `size` may not fall between two rows.
+        size = min(size, os.fstat(self._file.fileno()).st_size)
+        self._file.seek(start := max(0, size - LONGEST_ROW))
+        size = start + self._file.read(size - start).rfind(b"\n") + 1
         self._file.seek(size)
         if abandoned := self._file.read():
             with (run_dir / ABANDONED).open("ab") as file:
@@ -65,11 +70,18 @@ class MetricsFile:
 
 def read_metrics(run_dir: Path) -> list[dict[str, float]]:
     """The complete rows; a live run's last line may be unfinished."""
+    path, rows = run_dir / METRICS, []
     try:
-        return [json.loads(line) for line in (run_dir / METRICS).read_text().split("\n")[:-1]]
-    except OSError:
+        lines = path.read_bytes().split(b"\n")[:-1]
+    except (FileNotFoundError, NotADirectoryError):
         raise DreamerError(f"{run_dir} has no {METRICS}. Give a run directory.") from None
-    except ValueError as error:
-        raise DreamerError(
-            f"{run_dir / METRICS} has a line that is not JSON ({error}). Remove it."
-        ) from None
+    except OSError as error:
+        raise DreamerError(explain(error)) from None
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append({**json.loads(line)})
+        except (ValueError, TypeError):
+            raise DreamerError(
+                f"Line {number} of {path} is not a JSON object. Remove it."
+            ) from None
+    return rows

@@ -21,6 +21,7 @@ class VideoWriter:
     def add(self, frame: np.ndarray, fps: float) -> None:
         """The first frame sets the size and the rate."""
         if self._encoder is None:
+            self._path.open("wb").close()  # ffmpeg's failure to do so would go unnoticed.
             size = (frame.shape[1], frame.shape[0])
             self._encoder = imageio_ffmpeg.write_frames(
                 str(self._path),
