@@ -1,4 +1,8 @@
-"""A trained agent, loaded for use."""
+"""A trained agent, loaded for use.
+
+Nothing here may import tensordict or torch's compiler. They import triton, which crashes a process
+that has rendered through Mesa.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from dreamer.envs.codec import Codec, leaf, pick
 from dreamer.errors import DreamerError
 from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
-from dreamer.records import allocate, numpy_views, observation_layout
+from dreamer.records import numpy_views, observation_layout
 from dreamer.runs.checkpoints import Checkpoint, load_newest
 from dreamer.spaces import Spaces
 
@@ -67,7 +71,10 @@ class Policy:
                 Acting(self._controller, count, 0),
                 torch.ones(count, dtype=torch.bool),
             )
-            self._rows = dict(allocate(observation_layout(self._codec.spaces), (count,)).items())
+            self._rows = {
+                key: torch.zeros(count, *shape, dtype=dtype)
+                for key, (shape, dtype) in observation_layout(self._codec.spaces).items()
+            }
         if count != len(self._is_first):
             raise DreamerError(
                 f"The batch size went from {len(self._is_first)} to {count}. Call reset() first."

@@ -8,17 +8,21 @@ seeing it, and the posterior state (h, z). An episode of N actions fills N + 1 r
 - `is_terminal` marks a final row with no future. A time limit sets `is_last` alone.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from dreamer.config import RSSMConfig
 from dreamer.errors import DreamerError
 from dreamer.spaces import IMAGE_SIZE, Spaces
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 OBSERVATION_KEYS = ("vector", "category", "image")
 LATENT_KEYS = ("h", "z")
@@ -67,6 +71,8 @@ def block_bytes(layout: Layout, shape: tuple[int, ...]) -> int:
 
 def allocate(layout: Layout, shape: tuple[int, ...], memory: Any = None) -> TensorDict:
     """Zeroed rows of batch size `shape`, laid over the buffer `memory` if one is given."""
+    from tensordict import TensorDict  # Only here: see policy.py, which must not import it.
+
     if memory is None:
         memory = np.zeros(block_bytes(layout, shape), np.uint8)
     columns, offset = {}, 0
