@@ -30,13 +30,14 @@ from dreamer.runs import wandb_sink
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_resumable, differences
 from dreamer.runs.console import Progress, print_summary
-from dreamer.runs.directory import RunDirectory, choose_path, read_run_id
+from dreamer.runs.directory import RunDirectory, choose_path, is_run
 from dreamer.runs.metrics import MetricsFile
 from dreamer.runs.monitor import Counters, Monitor
 from dreamer.signals import StopSignal
 from dreamer.spaces import Spaces
 from dreamer.trainer import Trainer
 from dreamer.training.reports import Reports
+from dreamer.training.room import check_room
 from dreamer.training.snapshots import Snapshots
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class Launch:
     def assemble(self) -> Trainer:
         config, ranks = self.config, self.ranks
         # An existing run is locked before it is read; a new one is made only after the checks.
-        resuming = ranks.share(ranks.leads and read_run_id(self.path) is not None)[0]
+        resuming = ranks.share(ranks.leads and is_run(self.path))[0]
         directory = self._own(RunDirectory(self.path)) if ranks.leads and resuming else None
         spaces, renderer = probe_environment(
             config.env, config.collector.handshake_timeout, config.collector.max_failures
@@ -82,13 +83,13 @@ class Launch:
         plan = budget.plan_replay(
             config, spaces, ranks.count, checkpoint.rows_per_stream if checkpoint else 0
         )
-        budget.check_room(config, plan, self.path)
+        disk = check_room(config, spaces, self.placement, plan, self.path)
         learner = Learner(config.model, config.learner, spaces, self.placement, config.seed, ranks)
         workers = self._own(make_workers(config, sum(map(len, learner.agent.acting_tensors()))))
         if ranks.leads:
             directory = directory or self._own(RunDirectory(self.path))
             directory.write_config(self._asked)
-            self._introduce(learner, renderer, str(plan))
+            self._introduce(learner, renderer, str(plan), disk)
         ranks.share(None)  # The directory exists from here on.
 
         counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
@@ -107,7 +108,7 @@ class Launch:
         reports = trace = None
         if ranks.leads:
             reports = self._own(
-                Reports(config, self.path, learner, pipeline, storage, monitor, timers)
+                Reports(config, self.path, learner, pipeline, storage, monitor, timers, self.stop)
             )
         if traces:
             trace = self._own(
@@ -119,14 +120,16 @@ class Launch:
         )  # fmt: skip
 
     def _own(self, part: T) -> T:
-        self.stack.callback(part.close)  # type: ignore[attr-defined]
+        @self.stack.callback
+        def close() -> None:
+            with self.stop.droppable():  # An environment that hung may hang here too.
+                part.close()  # type: ignore[attr-defined]
+
         return part
 
     def _find_checkpoint(self, spaces: Spaces) -> Checkpoint | None:
         checkpoints = Checkpoints(self.path)
-        checkpoint = self.ranks.share(
-            checkpoints.newest_sound(with_replay=True) if self.ranks.leads else None
-        )[0]
+        checkpoint = self.ranks.share(checkpoints.newest_sound() if self.ranks.leads else None)[0]
         if checkpoint:
             check_resumable(checkpoint, self.config, spaces, self.ranks.count)
         if checkpoint and self.ranks.leads:
@@ -159,7 +162,7 @@ class Launch:
         progress = self._own(Progress(counters.frames, config.frames))
         return Monitor(counters, self.launched_at, metrics, wandb, progress)
 
-    def _introduce(self, learner: Learner, renderer: str | None, replay: str) -> None:
+    def _introduce(self, learner: Learner, renderer: str | None, replay: str, disk: str) -> None:
         config, env, collector = self.config, self.config.env, self.config.collector
         recipe = f"{config.recipe} {config.size or ''}".strip()
         threads = torch.get_num_threads()
@@ -171,6 +174,7 @@ class Launch:
             "device": f"{self.placement}, threads {threads}, ranks {self.ranks.count}",
             "collector": f"{collector.kind}, workers {collector.workers}, envs {collector.envs}",
             "replay": replay,
+            "disk": disk,
             "run_dir": self.path,
         }
         print_summary(learner.spaces, facts)

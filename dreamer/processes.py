@@ -23,7 +23,10 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from dreamer.clock import POLL_SECONDS, Stopwatch
 from dreamer.errors import DreamerError
+from dreamer.signals import handle_signals, signals_held
+from dreamer.streams import shield_output
 
 PR_SET_PDEATHSIG = 1
 HALF_MESSAGE_TIMEOUT = 5  # Seconds; a child can freeze in the middle of a message.
@@ -44,7 +47,7 @@ class Child:
         ours.setsockopt(
             socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", HALF_MESSAGE_TIMEOUT, 0)
         )
-        with theirs:
+        with theirs, signals_held():
             self.process = subprocess.Popen(
                 [
                     sys.executable,
@@ -70,7 +73,11 @@ class Child:
     def receive(self, timeout: float = 0.0) -> Any:
         """The next message; None if there is none in time; a `Failure` if the child is gone."""
         try:
-            return self.connection.recv() if self.connection.poll(timeout) else None
+            waited = Stopwatch()
+            while not self.connection.poll(min(timeout, POLL_SECONDS)):
+                if waited.read() >= timeout:
+                    return None
+            return self.connection.recv()
         except (EOFError, OSError):
             code = self.stop(grace=0.5)
             return Failure(
@@ -121,7 +128,8 @@ def serve() -> None:
     target, fd, parent = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     _die_with(parent)
     # Schedulers signal every process of a job. A handler, unlike SIG_IGN, is not inherited.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    handle_signals(lambda *_: None)
+    shield_output()
     os.set_inheritable(fd, False)
     connection = Connection(fd)
     try:
@@ -147,6 +155,6 @@ def _die_with(parent: int) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)  # The group is its own, with all that it started.
 
     threading.Thread(target=watch, daemon=True).start()

@@ -1,53 +1,140 @@
-"""The first SIGTERM or Ctrl-C asks for a stop; the second exits at once."""
+"""What signals mean to a run: stop, or save and go on."""
 
 import os
 import signal
+import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Tools such as `timeout` deliver one signal twice, to the process and to its group.
-ECHO_SECONDS = 0.02
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)
+SAVES = (signal.SIGUSR1, signal.SIGUSR2)  # Schedulers' warnings of a time limit.
+# Wrappers and process groups deliver one stop several times.
+ECHO_SECONDS = 1.0
+STUCK_SECONDS = 3.0
 
 
 class Interrupted(KeyboardInterrupt):
     """Raised by a signal inside `StopSignal.interruptible`."""
 
 
+def handle_signals(handler: Callable[[int, object], None]) -> None:
+    """Give `handler` all of `STOPS` and `SAVES`, in this process alone."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [n for n in STOPS + SAVES if not (n == signal.SIGHUP and under_nohup)]
+    previous = {number: signal.signal(number, handler) for number in numbers}
+
+    def restore() -> None:  # Or an environment could not terminate what it forks.
+        signal.set_wakeup_fd(-1)
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+    os.register_at_fork(after_in_child=restore)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS + SAVES)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """A process started in here is deaf to `STOPS` and `SAVES` until its `handle_signals`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS + SAVES)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class StopSignal:
+    """Turns signals into requests, which the loop reads between updates.
+
+    Python runs handlers only when native code returns. So a thread hears every signal too, and
+    answers in the main thread's place if that is stuck in work that may be dropped.
+    """
+
     def __init__(self) -> None:
         self.number = 0
-        self._received_at = 0.0
-        self._interruptible = False
+        self.save_requested = False
+        self._raises = False
+        self._visit: object = None  # Names the present stay in `droppable`, if there is one.
+        self._save: Callable[[], object] | None = None
+        self._standing_in = threading.Lock()
 
     @property
     def requested(self) -> bool:
         return self.number != 0
 
     def install(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._handle)
+        heard, told = os.pipe()
+        os.set_blocking(told, False)
+        signal.set_wakeup_fd(told)
+        handle_signals(self._handle)
+        with signals_held():  # They must wake the main thread, not this one.
+            threading.Thread(target=self._listen, args=(heard,), daemon=True).start()
+
+    def when_stuck(self, save: Callable[[], object] | None) -> None:
+        """Say how another thread can save the run, while this one is in `droppable` work."""
+        with self._standing_in:
+            self._save, self._visit, self._raises = save, None, False
+
+    @contextmanager
+    def droppable(self) -> Iterator[None]:
+        """For work that changes no training state, so that a signal need not wait for its end."""
+        try:
+            self._visit = object()
+            yield
+        finally:
+            self._visit = None
+            with self._standing_in:  # Training may not go on under a save.
+                pass
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For long work that changes no training state, and so can be dropped at any point."""
-        self._interruptible = True
-        try:
-            if self.requested:
-                raise Interrupted
-            yield
-        except Exception:
-            if self.requested:  # Libraries wrap the interruption in errors of their own.
-                raise Interrupted from None
-            raise
-        finally:
-            self._interruptible = False
+        """For `droppable` work that a stop ends at once, with `Interrupted`."""
+        with self.droppable():
+            try:
+                self._raises = True
+                if self.requested:
+                    raise Interrupted
+                yield
+            except Exception:
+                if self.requested:  # Libraries wrap the interruption in errors of their own.
+                    raise Interrupted from None
+                raise
+            finally:
+                self._raises = False
 
     def _handle(self, number: int, _: object) -> None:
-        if not self.requested:
-            self.number, self._received_at = number, time.monotonic()
-            os.write(2, b"\nStopping. A second signal exits at once, without saving.\n")
-            if self._interruptible:
+        if number in SAVES:
+            self.save_requested = True
+        elif not self.requested:
+            self.number = number
+            if self._raises:
                 raise Interrupted
-        elif time.monotonic() - self._received_at > ECHO_SECONDS:
-            os._exit(128 + number)
+
+    def _listen(self, heard: int) -> None:
+        stopped_at = None
+        while True:
+            number, now = os.read(heard, 1)[0], time.monotonic()
+            if number not in STOPS + SAVES:
+                continue
+            if stopped_at is None:
+                threading.Thread(target=self._stand_in, args=(number,), daemon=True).start()
+                if number in STOPS:
+                    stopped_at = now
+                    sys.stderr.write("\nStopping. Signal again to exit at once, without saving.\n")
+            # Only these two can be a person who insists. The system repeats the others.
+            elif number in (signal.SIGINT, signal.SIGTERM) and now - stopped_at > ECHO_SECONDS:
+                os._exit(128 + number)
+
+    def _stand_in(self, number: int) -> None:
+        while True:
+            visit = self._visit
+            time.sleep(STUCK_SECONDS)
+            with self._standing_in:
+                stuck = visit is not None and visit is self._visit
+                if stuck and self._save:
+                    self._save()
+                if stuck and number in STOPS:
+                    os._exit(128 + number)
+            if number in SAVES and (stuck or not self.save_requested):
+                return

@@ -1,6 +1,7 @@
 """Train an agent. Training into an existing run_dir resumes that run."""
 
 import dataclasses
+import logging
 import signal
 import time
 
@@ -8,10 +9,12 @@ import psutil
 import yaml
 
 from dreamer.cli.command import make_parser, run_command
+from dreamer.cli.reaper import end_descendants_at_exit
 from dreamer.cli.sweeps import run_sweep
 from dreamer.cli.training import load_config
 from dreamer.processes import lasting_imports
 from dreamer.signals import Interrupted, StopSignal
+from dreamer.streams import shield_output
 
 
 def main() -> int:
@@ -29,15 +32,19 @@ def main() -> int:
     )
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings and exit")
     arguments = parser.parse_intermixed_args()
-    if arguments.multirun:
-        return run_sweep(arguments.overrides, arguments.config_dir)
-    config = load_config(arguments.overrides, arguments.config_dir)
-    if arguments.cfg:
+    if arguments.cfg and not arguments.multirun:
+        logging.disable(logging.INFO)  # The output is YAML and nothing else.
+        config = load_config(arguments.overrides, arguments.config_dir)
         print(yaml.safe_dump(dataclasses.asdict(config), sort_keys=False))
         return 0
+    shield_output()
+    if arguments.multirun:
+        return run_sweep(arguments.overrides, arguments.config_dir)
 
     stop = StopSignal()
     stop.install()
+    config = load_config(arguments.overrides, arguments.config_dir)
+    end_descendants_at_exit()
     with lasting_imports():
         from dreamer.launch import train  # After the checks above, which need not wait for torch.
 

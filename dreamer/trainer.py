@@ -1,14 +1,16 @@
 """The loop where collection, replay and learning meet."""
 
 import logging
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from dreamer.collection.collector import Collector
 from dreamer.collection.limiter import Limiter
 from dreamer.collection.protocol import Weights
+from dreamer.collection.stepper import Summary
 from dreamer.config import Config
 from dreamer.errors import DreamerError
 from dreamer.learning.compilation import CompileSchedule
@@ -42,43 +44,68 @@ class Trainer:
     timers: Timers
     trace: Trace | None
     stop: StopSignal
+    _failure: BaseException | None = field(default=None, init=False)
+    _can_sample: bool = field(default=False, init=False)  # On every rank.
 
     def run(self) -> bool:
-        """Train until `config.frames` (True) or a signal (False), and save either way."""
+        """Train until `config.frames` (True), a signal (False) or an error. Each of them saves."""
+        alone, complete = self.ranks.count == 1, False
+        self.stop.when_stuck(self._save if alone else None)
         try:
             complete = self._loop()
-            if complete and self.reports:
-                with self.stop.interruptible():
-                    self.reports.finish()
-        except Interrupted:
-            complete = False
-        except DreamerError:
-            if self.ranks.count == 1:  # The other ranks are not here to add their part.
-                self._save()
-            raise
-        if problem := self._save():
-            raise DreamerError(
-                f"The final checkpoint was not saved: {problem}. Free some space, then resume."
-            )
-        return complete
+        except BaseException as error:
+            if not alone:  # The other ranks are not here to add their part.
+                raise
+            self._failure = error
+        self.stop.when_stuck(None)
+        problem = self._save()
+        if self._failure and not isinstance(self._failure, Interrupted):
+            raise self._failure
+        if problem:
+            raise DreamerError(f"The final checkpoint was not saved: {problem} Then resume.")
+        return complete and not self._failure
 
     def _loop(self) -> bool:
+        self._count([])
         while True:
-            self._order_rollouts()
-            self._store_rollouts()
+            summaries: list[Summary] = []
+            with self._failing_together():
+                self._order_rollouts()
+                self._store_rollouts(summaries)
+            self._count(summaries)
             # Every decision from here on rests on shared facts, so all ranks take it together.
-            facts = (self.stop.requested, self.snapshots.due(), self.collector.steps_under_way)
+            facts = (
+                self.stop.requested or self._failure is not None,
+                self.stop.save_requested or self.snapshots.due(),
+                self.collector.steps_under_way,
+            )
             stop, save, collecting = map(any, zip(*self.ranks.share(facts), strict=True))
             if stop:
                 return False
-            if self.limiter.may_update():
-                self._update()
-            elif self.monitor.counters.frames >= self.config.frames and not collecting:
-                return True
-            if self.reports:
-                self.reports.poll()
             if save:
                 self._save()
+            if self._may_update():
+                self._update()
+            elif self.monitor.counters.frames >= self.config.frames and not collecting:
+                break
+            if self.reports:
+                with self._failing_together():
+                    self.reports.poll()
+        if self.reports:
+            with self._failing_together():
+                self.reports.finish()
+        return True
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """For one rank's own work. An error in it becomes a stop, which all ranks can save for."""
+        try:
+            yield
+        except (Exception, Interrupted) as error:
+            self._failure = self._failure or error
+
+    def _may_update(self) -> bool:
+        return self._can_sample and self.limiter.may_update()
 
     def _order_rollouts(self) -> None:
         config, counters = self.config, self.monitor.counters
@@ -88,33 +115,37 @@ class Trainer:
         while self.collector.has_free_slot():
             under_way = self.collector.steps_under_way * self.ranks.count
             frames = counters.frames + under_way * config.env.action_repeat
-            if frames >= config.frames or not self.limiter.may_collect(under_way):
+            # After a loss of replay, updates may be owed that only new rows make possible.
+            wanted = self.limiter.may_collect(under_way) or not self._can_sample
+            if frames >= config.frames or not wanted:
                 return
             with self.timers("transfer"):
                 weights = Weights(*self.pipeline.weights(counters.updates))
             blind = config.prefill.random and counters.steps + under_way < config.prefill.steps
-            self.collector.order(weights, "random" if blind else behaviour)
+            with self.stop.interruptible():  # Inline, this runs the environments.
+                self.collector.order(weights, "random" if blind else behaviour)
 
-    def _store_rollouts(self) -> None:
+    def _store_rollouts(self, stored: list[Summary]) -> None:
         with self.timers("waiting"):
-            rollouts = self.collector.receive(0 if self.limiter.may_update() else IDLE_SECONDS)
+            rollouts = self.collector.receive(0 if self._may_update() else IDLE_SECONDS)
         for first_stream, (_, rows, summary) in rollouts:
             with self.timers("storing"):
                 self.replay.append(first_stream, rows)
+            stored.append(summary)
             for name, seconds in summary.seconds.items():
                 self.timers.add(name, seconds)
+
+    def _count(self, stored: list[Summary]) -> None:
         can_sample = bool(self.replay.sampler.windows_per_stream().any())
-        news = self.ranks.share(
-            ([r.summary for _, r in rollouts], self.collector.take_restarts(), can_sample)
-        )
+        news = self.ranks.share((stored, self.collector.take_restarts(), can_sample))
         counters, steps_before = self.monitor.counters, self.monitor.counters.steps
+        self._can_sample = all(can for *_, can in news)
         for summaries, restarts, _ in news:
             counters.restarts += restarts
             for s in summaries:
-                self.monitor.collected(s.steps, s.frames, s.version, s.episodes, s.faults)
-        self.limiter.collected(
-            counters.steps - steps_before, counters.steps, all(can for *_, can in news)
-        )
+                with self._failing_together():  # It counts first, and then logs.
+                    self.monitor.collected(s.steps, s.frames, s.version, s.episodes, s.faults)
+        self.limiter.collected(counters.steps - steps_before, counters.steps, self._can_sample)
 
     def _update(self) -> None:
         config, counters = self.config, self.monitor.counters
@@ -130,7 +161,7 @@ class Trainer:
         self.limiter.updated()
         self._write_back(finished)
         if any(result.skips_in_a_row >= config.learner.max_skips for result in finished):
-            raise DreamerError(
+            self._failure = DreamerError(
                 f"The loss or gradient was not finite in {config.learner.max_skips} updates "
                 "in a row (learner.max_skips); none of them was applied. Check the scale of "
                 "observations and rewards, or lower the learning rates."
@@ -143,9 +174,18 @@ class Trainer:
                     self.replay[index.select(np.s_[:, -self.config.learner.length :])] = latents
 
     def _save(self) -> str | None:
-        self._write_back(self.pipeline.flush())
-        with self.timers("saving"):
-            problem = self.snapshots.save(self.monitor)
+        """Returns what went wrong. It does not raise, which could hide why the run is ending."""
+        asked, self.stop.save_requested = self.stop.save_requested, False
+        try:
+            self._write_back(self.pipeline.flush())
+            with self.timers("saving"):
+                problem = self.snapshots.save(self.monitor, distrust=self._failure is not None)
+        except Exception as error:
+            if self.ranks.count > 1:  # The ranks would be out of step from here on.
+                raise
+            problem = f"{type(error).__name__}: {error}."
         if problem:
-            log.warning("Cannot save a checkpoint: %s. The previous one stands.", problem)
+            log.warning("Cannot save a checkpoint, so the previous one stands: %s", problem)
+        elif asked or self._failure:
+            log.info("Saved at %s frames.", f"{self.monitor.counters.frames:,}")
         return problem

@@ -20,7 +20,7 @@ def signal_in_save(fd):
     real_fsync(fd)
 
 
-def stall(*_):
+def stall(*_, **__):
     print("stalled", flush=True)
     time.sleep(600)
 
@@ -28,7 +28,7 @@ def stall(*_):
 def photograph_every_stage(save):
     """Copy the run before each file operation of a save: what a kill at that point would leave."""
 
-    def saving(self, monitor):
+    def saving(self, monitor, distrust):
         run_dir, active = self._checkpoints.directory.parent, [True]
 
         def photograph(event, _):

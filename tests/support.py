@@ -176,15 +176,18 @@ def train_here(run_dir, *overrides):
 
 
 @contextmanager
-def training(run_dir, *overrides, entry=("-m", "dreamer.train"), environment=None):
-    """A trainer in the background, whose output goes to the file `process.log`."""
+def training(
+    run_dir, *overrides, entry=("-m", "dreamer.train"), environment=None, wrapper=(), piped=False
+):
+    """A trainer in the background, whose output goes to the file `process.log`, or to a pipe."""
     log = run_dir.with_suffix(".log")
     with log.open("w") as output:
         process = psutil.Popen(
-            [sys.executable, *entry, *SMALL_RUN, *overrides, f"run_dir={run_dir}"],
+            [*wrapper, sys.executable, *entry, *SMALL_RUN, *overrides, f"run_dir={run_dir}"],
             env=child_environment(environment),
-            stdout=output,
+            stdout=subprocess.PIPE if piped else output,
             stderr=subprocess.STDOUT,
+            start_new_session=True,
         )
     process.log = log
     try:
@@ -244,7 +247,7 @@ def files_in(folder):
 
 def assert_stored_rows_are_whole(run_dir):
     """For a run on Counter whose buffer has not wrapped. Returns how many rows it holds."""
-    checkpoint = Checkpoints(run_dir).newest_sound(with_replay=True)
+    checkpoint = Checkpoints(run_dir).newest_sound()
     config, length, tags, total = checkpoint.config, checkpoint.rows_per_stream, [], 0
     for entry in checkpoint.content["replay"]:
         storage = Storage(

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -45,6 +46,11 @@ class Counter(gym.Env):
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.fault == "hang":
                 time.sleep(600)
+            if self.fault == "hang_in_native_code":  # Python runs no signal handler meanwhile.
+                os.system("echo stalled; sleep 600")
+            if self.fault == "daemon":  # In a session of its own, and soon an orphan.
+                script = f"sleep 600 & echo $! >{self.once_in}/daemon"
+                subprocess.run(["sh", "-c", script], env={}, start_new_session=True, check=True)
             if self.fault == "nan_observation":
                 self.observation[2] = np.nan
             reward = {"inf_reward": np.inf, "huge_reward": 3e38}.get(self.fault, reward)

@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from hydra.errors import HydraException
 from dreamer.cli.composition import TEXT_KEYS, split_override
 from dreamer.cli.training import load_config
 from dreamer.errors import DreamerError
+from dreamer.signals import STOPS, handle_signals, signals_held
 
 QUOTES = "\"'"
 
@@ -36,31 +36,28 @@ def run_sweep(overrides: Sequence[str], config_dirs: Sequence[str]) -> int:
     for run in runs:  # A mistake in the last should not wait for the first to finish.
         load_config(run, config_dirs)
     options = [f"--config-dir={directory}" for directory in config_dirs]
-    failed = []
+    failed, stops, process = [], [], None
+
+    def pass_on(number: int, _: object) -> None:
+        if number in STOPS:
+            stops.append(number)
+        if process:
+            process.send_signal(number)
+
+    handle_signals(pass_on)
     for number, run in enumerate(runs, 1):
         print(f"Run {number} of {len(runs)}: {' '.join(run)}", flush=True)
-        status, signalled = _run([sys.executable, "-m", "dreamer.train", *options, *run])
-        if signalled:
-            return 128 + signalled
-        if status:
+        with signals_held():
+            process = subprocess.Popen([sys.executable, "-m", "dreamer.train", *options, *run])
+        if stops:  # It came between two runs.
+            process.send_signal(stops[0])
+        if process.wait():
             failed.append(number)
+        if stops:
+            return 128 + stops[0]
     if failed:
         raise DreamerError(f"Runs {failed} of {len(runs)} failed; their errors are above.")
     return 0
-
-
-def _run(command: list[str]) -> tuple[int, int]:
-    """The exit status, and the signal that was passed on, if any."""
-    # In its own group, or it would get a Ctrl-C twice and exit without saving.
-    process, received = subprocess.Popen(command, process_group=0), [0]
-
-    def pass_on(number: int, _: object) -> None:
-        received.append(number)
-        process.send_signal(number)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, pass_on)
-    return process.wait(), received[-1]
 
 
 def _choices(override: str) -> list[str]:

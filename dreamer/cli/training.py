@@ -1,17 +1,20 @@
 """The settings of a training run: typed, merged with a stored run's, and checked together."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from dreamer.cli.composition import compose_settings, read_yaml, split_override
+from dreamer.cli.limits import check_limits
 from dreamer.config import GROUPS, Config
-from dreamer.errors import DreamerError
-from dreamer.runs.directory import CONFIG, MARKER
-from dreamer.schema import parse
+from dreamer.errors import DreamerError, user_path
+from dreamer.runs.directory import CONFIG, MARKER, has_checkpoint
+from dreamer.schema import flatten, parse
+
+log = logging.getLogger(__name__)
 
 # `env=` covers the whole section, apart from the keys that a recipe decides.
 RECIPE_ENV_KEYS = ("action_repeat", "cheap_rendering")
@@ -28,12 +31,14 @@ def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) 
     if settings["run_dir"] and (stored := _stored_settings(settings["run_dir"], keys)):
         for key in keys:
             _copy_key(key, settings, stored)
+        _say_what_is_kept(stored, settings, keys, bool(config_dirs))
         settings = stored
     # Names, unlike paths and Gymnasium ids, have no case.
     for section, key in [(settings, "size"), *((settings["env"], k) for k in ("domain", "task"))]:
         if isinstance(section.get(key), str):
             section[key] = section[key].lower()
     config = parse(Config, settings)
+    check_limits(config)
     for broken, message in _rules(config):
         if broken:
             raise DreamerError(message)
@@ -44,7 +49,7 @@ def _check_size_matters(
     settings: dict[str, Any], overrides: Sequence[str], config_dirs: Sequence[str]
 ) -> None:
     """A recipe file takes a size only by using it in its widths."""
-    if settings["run_dir"] and (Path(settings["run_dir"]).expanduser() / MARKER).exists():
+    if settings["run_dir"] and (user_path(settings["run_dir"]) / MARKER).exists():
         return  # The stored recipe counts, and the checkpoint's check covers its size.
     other = "12m" if str(settings["size"]).lower() == "1m" else "1m"
     resized = compose_settings("train", [*overrides, f"size={other}"], config_dirs)
@@ -53,17 +58,40 @@ def _check_size_matters(
 
 
 def _stored_settings(run_dir: str, keys: list[str]) -> dict[str, Any] | None:
-    path = Path(run_dir).expanduser()
-    if not (path / MARKER).exists() or not (path / CONFIG).exists():
-        return None
-    # A run that died before its first checkpoint can still become a different one.
-    if not any(path.glob("checkpoints/*[0-9]")) and not SHAPING_KEYS.isdisjoint(keys):
-        return None
-    stored = yaml.safe_load(read_yaml(path / CONFIG))
+    path = user_path(run_dir)
+    if not has_checkpoint(path):
+        # A run that died before its first checkpoint can still become a different one.
+        if not ((path / MARKER).exists() and (path / CONFIG).exists()) or SHAPING_KEYS & set(keys):
+            return None
+    elif not (path / CONFIG).exists():
+        from dreamer.runs.checkpoints import load_newest  # Only here, as it imports torch.
+
+        return dataclasses.asdict(load_newest(path).config)
     try:
-        return dataclasses.asdict(parse(Config, stored))
+        return dataclasses.asdict(parse(Config, yaml.safe_load(read_yaml(path / CONFIG))))
     except DreamerError as error:
-        raise DreamerError(f"In {path / CONFIG}: {error}") from None
+        cause = str(error) if str(path) in str(error) else f"In {path / CONFIG}: {error}"
+        raise DreamerError(
+            f"{cause} Mend the file, or delete it to use the last checkpoint's settings."
+        ) from None
+
+
+def _say_what_is_kept(
+    stored: dict[str, Any], composed: dict[str, Any], keys: list[str], own_files: bool
+) -> None:
+    """A run does not record which of its settings were typed, so no file can be applied safely."""
+    kept = flatten(stored)
+    differing = [
+        f"{key}={value} (kept: {kept.get(key)})"
+        for key, value in flatten(composed).items()
+        if str(value).lower() != str(kept.get(key)).lower() and value != kept.get(key)
+    ]
+    line = f"The run keeps its {CONFIG}; edits to recipe files are not applied. "
+    # Unless the command names its files, they are the defaults, and any run may differ from those.
+    if differing and (own_files or "recipe" in keys):
+        log.warning("%sTo apply one, type it: %s.", line, ", ".join(differing))
+    else:
+        log.info("%sTo change a setting, type key=value.", line)
 
 
 def _copy_key(key: str, source: dict[str, Any], target: dict[str, Any]) -> None:

@@ -1,13 +1,13 @@
 """Orders rollouts from workers, and replaces those that die or hang."""
 
 import logging
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from dreamer.clock import Stopwatch
 from dreamer.collection.inline import InlineWorkers
 from dreamer.collection.pool import ProcessWorkers
 from dreamer.collection.protocol import SLOTS, Job, Order, Ready, Rollout, Weights, Workers
@@ -19,6 +19,9 @@ from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)
 
+# Where episodes never end, this many steps of each environment show that a worker is healthy.
+PROVING_STEPS = 10_000
+
 
 @dataclass
 class Post:
@@ -27,7 +30,8 @@ class Post:
     first_stream: int
     envs: int
     lives: int = 0
-    failures: int = 0  # Since its last rollout.
+    failures: int = 0  # Since it last finished an episode.
+    steps: int = 0  # Of each environment, in this life.
     ready: bool = False
     next_serial: int = 0
     open_orders: deque[int] = field(default_factory=deque)
@@ -60,7 +64,7 @@ class Collector:
         self._settings, self.workers = config.collector, workers
         shares = np.array_split(np.arange(self._settings.envs), self._settings.worker_count)
         self._posts = [Post(int(streams[0]), len(streams)) for streams in shares]
-        self._restarts = 0
+        self._restarts, self._clock = 0, Stopwatch()
         for worker in range(len(self._posts)):
             self._start(worker)
 
@@ -77,7 +81,7 @@ class Collector:
             enumerate(self._posts), key=lambda p: (len(p[1].open_orders), p[1].next_serial)
         )
         if not post.open_orders:
-            post.waiting_since = time.monotonic()
+            post.waiting_since = self._clock.read()
         post.open_orders.append(post.next_serial)
         post.next_serial += 1
         self.workers.order(worker, Order(post.open_orders[-1], behaviour), weights)
@@ -85,20 +89,22 @@ class Collector:
     def receive(self, timeout: float) -> list[tuple[int, Rollout]]:
         """Finished rollouts, each with its first stream. Use them before ordering again."""
         rollouts, lost = [], {}
-        # Reading comes before judging, so that time the trainer spent elsewhere is no hang.
-        for worker, event in self.workers.poll(timeout):
+        events, now = self.workers.poll(timeout), self._clock.read()
+        for worker, event in events:
             post = self._posts[worker]
-            post.waiting_since = time.monotonic()
+            post.waiting_since = now
             if isinstance(event, Failure):
                 lost[worker] = event
             elif isinstance(event, Ready):
                 post.ready = True
             elif post.open_orders and event.serial == post.open_orders[0]:
                 post.open_orders.popleft()
-                post.failures = 0
+                post.steps += self._settings.rollout_length
+                if event.summary.episodes or post.steps > PROVING_STEPS:
+                    post.failures = 0
                 rollouts.append((post.first_stream, event))
         for worker, post in enumerate(self._posts):
-            if failure := lost.get(worker) or self._overdue(post):
+            if failure := lost.get(worker) or self._overdue(post, now):
                 self._replace(worker, failure)
         return rollouts
 
@@ -106,10 +112,10 @@ class Collector:
         restarts, self._restarts = self._restarts, 0
         return restarts
 
-    def _overdue(self, post: Post) -> Failure | None:
+    def _overdue(self, post: Post, now: float) -> Failure | None:
         key = "rollout_timeout" if post.ready else "handshake_timeout"
         limit = getattr(self._settings, key)
-        if post.open_orders and time.monotonic() - post.waiting_since > limit:
+        if post.open_orders and now - post.waiting_since > limit:
             return Failure(f"It did not answer within collector.{key}={limit:g} s.")
         return None
 
@@ -121,8 +127,9 @@ class Collector:
             raise DreamerError(failure.reason)
         if post.failures >= self._settings.max_failures:
             raise DreamerError(
-                f"Worker {worker} failed {post.failures} times in a row (collector.max_failures). "
-                f"The last failure:\n{failure.reason}"
+                f"Worker {worker} failed {post.failures} times in a row (collector.max_failures), "
+                f"with no episode finished in between. The last came after {post.steps} steps "
+                f"or a few more:\n{failure.reason}"
             )
         log.warning("Replacing worker %d. %s", worker, failure.reason.splitlines()[-1])
         self._restarts += 1
@@ -134,7 +141,7 @@ class Collector:
             np.random.SeedSequence([*self._entropy, worker, post.lives]).generate_state(1)[0]
         )
         post.lives += 1
-        post.ready = False
+        post.ready, post.steps = False, 0
         post.open_orders.clear()
         inline = self._settings.kind == "inline"  # The learner's trace already covers it.
         trace = self._traces / f"worker{worker}.json" if self._traces and not inline else None

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import torch
 
+from dreamer.clock import Stopwatch
 from dreamer.collection.stepper import Episode
 from dreamer.config import Config
 from dreamer.devices import configure_process
@@ -92,7 +93,7 @@ class Evaluator:
     def __init__(self, config: Config, spaces: Spaces) -> None:
         self._config, self._spaces = config, spaces
         self._child: Child | None = None
-        self._heard_at = 0.0
+        self._silence = Stopwatch()
         self._result: list[Episode] | None = None
 
     @property
@@ -112,12 +113,12 @@ class Evaluator:
             "dreamer.collection.evaluation:_work", self._config, self._spaces, fd, fds=[fd]
         )
         os.close(fd)
-        self._heard_at = time.monotonic()
+        self._silence = Stopwatch()
 
-    def result(self, timeout: float = 0.0) -> list[Episode] | None:
+    def result(self) -> list[Episode] | None:
         """The episodes of the last `start`, once."""
-        while self._child and (message := self._child.receive(timeout)) is not None:
-            self._heard_at = time.monotonic()
+        while self._child and (message := self._child.receive()) is not None:
+            self._silence = Stopwatch()
             if isinstance(message, Failure):
                 log.warning("Evaluation failed. %s", message.reason.splitlines()[-1])
                 self.close()
@@ -125,11 +126,7 @@ class Evaluator:
                 self._result = message
                 self.close()
         limits = self._config.collector
-        if (
-            self._child
-            and time.monotonic() - self._heard_at
-            > limits.handshake_timeout + limits.rollout_timeout
-        ):
+        if self._child and self._silence.read() > limits.handshake_timeout + limits.rollout_timeout:
             log.warning("Evaluation hung, and was dropped.")
             self.close()
         result, self._result = self._result, None

@@ -4,6 +4,7 @@ from tensordict import TensorDict
 
 from dreamer.collection.protocol import SLOTS, Event, Job, Order, Ready, Rollout, Weights
 from dreamer.collection.stepper import Stepper
+from dreamer.errors import DreamerError
 from dreamer.records import allocate
 
 
@@ -21,9 +22,11 @@ class InlineWorkers:
     def order(self, worker: int, order: Order, weights: Weights) -> None:
         stepper, slot = self._steppers[worker], self._slots[worker][order.serial % SLOTS]
         stepper.load(*weights)
-        self._events.append(
-            (worker, Rollout(order.serial, slot, stepper.fill(slot, order.behaviour)))
-        )
+        try:
+            summary = stepper.fill(slot, order.behaviour)
+        except SystemExit as exit:  # Its status could pass for a finished run's.
+            raise DreamerError(f"An environment called sys.exit({exit.code!r}).") from None
+        self._events.append((worker, Rollout(order.serial, slot, summary)))
 
     def poll(self, timeout: float) -> list[Event]:
         events, self._events = self._events, []

@@ -1,10 +1,9 @@
-"""How much room replay needs, and whether this machine has it."""
+"""How much room replay needs, and the memory or file that gives it."""
 
 import errno
 import math
 import mmap
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -20,7 +19,6 @@ from dreamer.spaces import Spaces
 
 HEADROOM = 1.1  # Reset rows come on top of agent steps.
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-PROCESS_BYTES = 400 * 2**20  # Roughly, of the trainer and of each worker, before replay.
 CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
 
@@ -28,6 +26,7 @@ class ReplayPlan(NamedTuple):
     layout: Layout
     shape: tuple[int, int]  # Streams, and rows in each.
     expected_rows: int  # At the end of the run. Only rows in use take memory.
+    added_rows: int  # Over the whole run, evicted ones included.
     on_disk: bool
 
     @property
@@ -57,10 +56,12 @@ def plan_replay(config: Config, spaces: Spaces, ranks: int, stored_per_stream: i
     most = 2 * steps // (collector.envs // collector.worker_count)
     most += 4 * collector.rollout_length + config.learner.window
     length = max(stored_per_stream, min(capacity // collector.envs, most))
+    added = math.ceil(HEADROOM * steps / ranks)
     return ReplayPlan(
         row_layout(spaces, config.model.rssm),
         (collector.envs, length),
-        min(capacity, math.ceil(HEADROOM * steps / ranks)),
+        min(capacity, added),
+        added,
         config.replay.storage == "disk",
     )
 
@@ -82,31 +83,6 @@ def memory_limit(
         if file.exists() and (text := file.read_text().strip()).isdigit():
             limits.append(int(text))
     return min(limits)
-
-
-def check_room(config: Config, plan: ReplayPlan, run_dir: Path) -> None:
-    """Refuse a buffer that cannot fit in memory, or on disk beside its saved copy."""
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    nbytes, on_disk = plan.expected_bytes * local_ranks, plan.on_disk
-    workers = config.collector.worker_count if config.collector.kind == "process" else 0
-    memory = memory_limit() - PROCESS_BYTES * local_ranks * (1 + workers)
-    if not on_disk and nbytes > max(memory, PROCESS_BYTES):
-        raise DreamerError(
-            f"Replay needs {readable_size(nbytes)}, "
-            f"but only {readable_size(max(memory, 0))} of memory is left for it. "
-            "Lower replay.capacity, or set replay.storage=disk."
-        )
-    existing = next(path for path in (run_dir, *run_dir.parents) if path.exists())
-    saved = sum(file.stat().st_size for file in run_dir.glob("replay/*.safetensors"))
-    needed, free = (
-        nbytes + on_disk * plan.reserved_bytes * local_ranks - saved,
-        shutil.disk_usage(existing).free,
-    )
-    if needed > free:
-        raise DreamerError(
-            f"Replay and its checkpoints need {readable_size(needed)} of disk, but {existing} has "
-            f"{readable_size(free)} free. Lower replay.capacity, or choose another run_dir."
-        )
 
 
 def reserve_on_disk(directory: Path, nbytes: int) -> mmap.mmap:

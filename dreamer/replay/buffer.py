@@ -12,6 +12,7 @@ from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import RowIndex, Storage
 
 SEGMENT_BYTES = 2**27
+MOVED_ROWS = 4096  # At a time.
 
 # Some columns of N rows, with their `stream` and `serial`.
 Segment = dict[str, torch.Tensor]
@@ -48,17 +49,20 @@ class ReplayBuffer:
         if not arrays.keys() <= set(LATENT_KEYS):  # Rare: save again from the first changed row.
             np.minimum.at(self._saved, index.stream, index.serial)
 
-    def unsaved_rows(self) -> Iterator[Segment]:
-        """Everything but latents, for rows added since `mark_saved`."""
+    def unsaved_rows(self, everything: bool) -> Iterator[Segment]:
+        """All but latents, for rows added since `mark_saved`, or for all rows."""
         keys = tuple(key for key in self.storage.columns if key not in LATENT_KEYS)
-        return self._segments(self.storage.held_since(self._saved), keys)
+        since = self.storage.oldest if everything else self._saved
+        return self._segments(self.storage.held_since(since), keys)
 
     def unsaved_latents(self, everything: bool) -> Iterator[Segment]:
         """The latents written since `mark_saved`, or all of them."""
-        index = self.storage.held_since(self.storage.oldest)
-        if not everything:
-            index = index.select(self._unsaved_latents[self.storage.positions(index)])
-        return self._segments(index, LATENT_KEYS)
+        if everything:
+            return self._segments(self.storage.held_since(self.storage.oldest), LATENT_KEYS)
+        return self._segments(self.storage.at(np.flatnonzero(self._unsaved_latents)), LATENT_KEYS)
+
+    def count_unsaved_latents(self) -> int:
+        return int(np.count_nonzero(self._unsaved_latents))
 
     def mark_saved(self) -> None:
         self._saved = self.storage.cursor.copy()
@@ -72,16 +76,42 @@ class ReplayBuffer:
             "sampler": self.sampler.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any], segments: Iterator[Segment]) -> None:
-        """Restore from a state and from all segments saved up to it, oldest first."""
+    def load_state_dict(self, state: dict[str, Any], segments: Iterator[Segment]) -> int:
+        """Restore from a state and from the segments saved up to it, oldest first.
+
+        Returns how many rows were in no segment, and so are lost. Latents that were in none are 0.
+        """
         storage = self.storage
         storage.cursor = np.array(state["cursor"], np.int64)
         storage.oldest = np.maximum(state["oldest"], storage.cursor - storage.length)
         self.sampler.load_state_dict(state["sampler"])
+        found = np.zeros(storage.streams * storage.length, bool)
         for segment in segments:
             values = numpy_views(segment)
-            storage.write(RowIndex(values.pop("stream"), values.pop("serial")), values)
+            positions = storage.write(RowIndex(values.pop("stream"), values.pop("serial")), values)
+            if not values.keys() <= set(LATENT_KEYS):
+                found[positions] = True
+        if lost := len(self) - int(np.count_nonzero(found)):
+            for stream in range(storage.streams):
+                self._close_gaps(stream, found)
+            self.sampler.forget_queue()
         self.mark_saved()
+        return lost
+
+    def _close_gaps(self, stream: int, found: np.ndarray) -> None:
+        """Move a stream's rows up against its cursor. An episode that a gap cuts starts anew."""
+        storage = self.storage
+        serials = np.arange(storage.oldest[stream], storage.cursor[stream])
+        held = RowIndex(np.full_like(serials, stream), serials)
+        source = held.select(found[storage.positions(held)])
+        target = held.select(np.s_[len(serials) - len(source.serial) :])
+        for start in reversed(range(0, len(source.serial), MOVED_ROWS)):
+            part = np.s_[start : start + MOVED_ROWS]
+            storage.write(target.select(part), numpy_views(storage.read(source.select(part))))
+        cuts = target.select(np.flatnonzero(np.diff(source.serial) > 1) + 1)
+        starts = np.ones(len(cuts.serial), bool)
+        storage.write(cuts, {"is_first": starts, "reward": np.zeros(len(starts), np.float32)})
+        storage.oldest[stream] = storage.cursor[stream] - len(source.serial)
 
     def _segments(self, index: RowIndex, keys: tuple[str, ...]) -> Iterator[Segment]:
         row_bytes = sum(self.storage.columns[key][0].nbytes for key in keys)

@@ -31,6 +31,11 @@ class SliceSampler:
             self._queue.extend((int(s), int(self._unqueued[s])) for s in np.flatnonzero(full))
             self._unqueued[full] += self.length
 
+    def forget_queue(self) -> None:
+        """For when rows have moved, or gone."""
+        self._queue.clear()
+        self._unqueued = self.storage.cursor.copy()
+
     def draw(self, count: int) -> RowIndex:
         """[count, length]"""
         windows = self.windows_per_stream()

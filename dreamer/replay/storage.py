@@ -50,7 +50,12 @@ class Storage:
         )
         self.cursor[streams] += steps
         self.oldest = np.maximum(self.oldest, self.cursor - self.length)
-        self.write(index, values)
+        try:
+            self.write(index, values)
+        except BaseException:  # The run is saved after an error, and must hold no unwritten row.
+            self.cursor[streams] -= steps
+            self.oldest = np.minimum(self.oldest, self.cursor)
+            raise
         return index
 
     def read(self, index: RowIndex, keys: tuple[str, ...] | None = None) -> dict[str, torch.Tensor]:
@@ -74,6 +79,12 @@ class Storage:
 
     def positions(self, index: RowIndex) -> np.ndarray:
         return index.stream * self.length + index.serial % self.length
+
+    def at(self, positions: np.ndarray) -> RowIndex:
+        """The held rows among those at `positions`."""
+        stream, offset = np.divmod(positions, self.length)
+        serial = self.oldest[stream] + (offset - self.oldest[stream]) % self.length
+        return RowIndex(stream, serial).select(serial < self.cursor[stream])
 
     def held_since(self, serials: np.ndarray) -> RowIndex:
         """Every held row from `serials` [streams] onwards."""

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dreamer.config import Config
-from dreamer.errors import DreamerError
+from dreamer.errors import DreamerError, explain, user_path
+from dreamer.runs.directory import MARKER
 from dreamer.runs.files import sync_directory, write_durably
 from dreamer.runs.journal import entry_files
 from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
@@ -54,12 +55,12 @@ class Checkpoints:
     def __init__(self, run_dir: Path) -> None:
         self.directory, self.replay = run_dir / "checkpoints", run_dir / "replay"
 
-    def newest_sound(self, with_replay: bool) -> Checkpoint | None:
-        """None if there are no checkpoints at all. Changes nothing."""
+    def newest_sound(self) -> Checkpoint | None:
+        """None if there are no checkpoints at all. Replay is checked as it is read."""
         problems = []
         for path in reversed(self._complete()):
             try:
-                checkpoint = self._open(path, with_replay)
+                checkpoint = self._open(path)
             except Damaged as damage:
                 problems.append(f"checkpoint {path.name} is damaged ({damage})")
                 continue
@@ -81,6 +82,7 @@ class Checkpoints:
 
     def write(self, content: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """Renaming the finished folder is the one step that makes a checkpoint exist."""
+        self.directory.mkdir(exist_ok=True)
         taken = [int(path.stem) for path in self.directory.iterdir() if path.stem.isdigit()]
         partial = self.directory / f"{max(taken, default=0) + 1:08d}.partial"
         partial.mkdir()
@@ -112,9 +114,11 @@ class Checkpoints:
                 path.unlink()
 
     def _complete(self) -> list[Path]:
-        return sorted(path for path in self.directory.glob("*") if path.name.isdigit())
+        # Not `glob`, to which a folder that may not be read is an empty one.
+        paths = self.directory.iterdir() if self.directory.exists() else ()
+        return sorted(path for path in paths if path.name.isdigit())
 
-    def _open(self, path: Path, with_replay: bool) -> Checkpoint:
+    def _open(self, path: Path) -> Checkpoint:
         content = _read_manifest(path)
         if content["format"] > FORMAT:
             raise DreamerError(
@@ -122,9 +126,6 @@ class Checkpoints:
                 "Upgrade dreamer."
             )
         verify(path / TENSORS, content["tensors_sha256"])
-        for entry in content["replay"] if with_replay else ():
-            for name, sha256 in entry_files(entry).items():
-                verify(self.replay / name, sha256)
         return Checkpoint(path, content)
 
 
@@ -133,7 +134,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["sha256"] == _sha256(json.dumps(manifest["content"])):
             return dict(manifest["content"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         raise Damaged(f"{MANIFEST} cannot be read") from None
     raise Damaged(f"{MANIFEST} fails its checksum")
 
@@ -144,9 +145,17 @@ def _sha256(text: str) -> str:
 
 def load_newest(run_dir: str | Path) -> Checkpoint:
     """For using a trained agent, which needs no replay."""
-    path = Path(run_dir).expanduser()
-    checkpoint = Checkpoints(path).newest_sound(with_replay=False)
-    if checkpoint is None:
-        cause = "has no checkpoint" if path.is_dir() else "does not exist"
-        raise DreamerError(f"run_dir {path} {cause}. Give the run directory that training printed.")
-    return checkpoint
+    path = user_path(run_dir)
+    try:
+        checkpoint = Checkpoints(path).newest_sound()
+    except OSError as error:
+        raise DreamerError(f"Cannot read run_dir {path}. {explain(error)}") from None
+    if checkpoint:
+        return checkpoint
+    if (path / MARKER).exists():
+        raise DreamerError(
+            f"run_dir {path} has no checkpoint yet. Training saves one every "
+            "checkpoint.every_seconds, on SIGUSR1, and when it stops."
+        )
+    cause = "has no checkpoint" if path.exists() else "does not exist"
+    raise DreamerError(f"run_dir {path} {cause}. Give the run directory that training printed.")

@@ -1,20 +1,23 @@
 """Replay on disk, as files that are written once and shared between checkpoints.
 
 Rows never change, so a save adds only new ones. Latents do, so a save adds those rewritten since
-the last, and starts their list afresh once it has grown to several times the buffer.
+the last, and starts their list afresh before it grows far beyond the buffer.
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from dreamer.runs.tensor_files import read_tensors, write_tensors
+from dreamer.runs.tensor_files import Damaged, map_tensors, verify, write_tensors
 
-MAX_LATENT_COPIES = 2
+MAX_LATENT_COPIES = 1.5
+HASHING_THREADS = 4
+INDEX_BYTES = 16  # A row's stream and serial, in each file that it is in.
 
 Entry = dict[str, Any]  # One rank's part of a manifest: `state`, `rows` and `latents`.
 
@@ -22,19 +25,24 @@ Entry = dict[str, Any]  # One rank's part of a manifest: `state`, `rows` and `la
 class Journalled(Protocol):
     def __len__(self) -> int: ...
 
-    def unsaved_rows(self) -> Iterator[dict[str, Tensor]]: ...
+    def unsaved_rows(self, everything: bool) -> Iterator[dict[str, Tensor]]: ...
 
     def unsaved_latents(self, everything: bool) -> Iterator[dict[str, Tensor]]: ...
+
+    def count_unsaved_latents(self) -> int: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 
 
 def write_entry(directory: Path, replay: Journalled, previous: Entry | None) -> Entry:
-    """Save what is new since `previous`."""
+    """Save what is new since `previous`; everything, if that is None or has lost a file."""
     directory.mkdir(exist_ok=True)
+    if previous and not all((directory / name).exists() for name in entry_files(previous)):
+        previous = None
     state = replay.state_dict()
     rows, latents = (previous["rows"], previous["latents"]) if previous else ([], [])
-    afresh = sum(segment["count"] for segment in latents) > MAX_LATENT_COPIES * len(replay)
+    listed = sum(segment["count"] for segment in latents) + replay.count_unsaved_latents()
+    afresh = not previous or listed > MAX_LATENT_COPIES * len(replay)
 
     def write(kind: str, segments: Iterator[dict[str, Tensor]]) -> list[dict[str, Any]]:
         written = []
@@ -58,7 +66,7 @@ def write_entry(directory: Path, replay: Journalled, previous: Entry | None) -> 
 
     return {
         "state": state,
-        "rows": still_needed(rows) + write("rows", replay.unsaved_rows()),
+        "rows": still_needed(rows) + write("rows", replay.unsaved_rows(not previous)),
         "latents": still_needed([] if afresh else latents)
         + write("latents", replay.unsaved_latents(afresh)),
     }
@@ -69,5 +77,36 @@ def entry_files(entry: Entry) -> dict[str, str]:
     return {segment["file"]: segment["sha256"] for segment in entry["rows"] + entry["latents"]}
 
 
-def read_segments(directory: Path, entry: Entry) -> Iterator[dict[str, Tensor]]:
-    return (read_tensors(directory / name) for name in entry_files(entry))
+def read_segments(
+    directory: Path, entry: Entry, on_damage: Callable[[Damaged], None] | None = None
+) -> Iterator[dict[str, Tensor]]:
+    """The contents of each sound file. Without `on_damage`, any other raises."""
+    # Hashing costs more than copying, so it runs ahead on other cores.
+    pool = ThreadPoolExecutor(HASHING_THREADS)
+    try:
+        checks = {
+            name: pool.submit(verify, directory / name, sha256)
+            for name, sha256 in entry_files(entry).items()
+        }
+        for name, check in checks.items():
+            try:
+                check.result()
+            except Damaged as damage:
+                if on_damage is None:
+                    raise
+                on_damage(damage)
+            else:
+                yield map_tensors(directory / name)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def peak_bytes(row_bytes: int, latent_bytes: int, held: int, added: int, trained: int) -> int:
+    """The most that the files take at once, in a run that adds, and trains on, that many rows.
+
+    While a checkpoint is written the two before it stand. Each needs a buffer of rows, which may
+    all differ. The longest list of latents may stand beside two fresh copies.
+    """
+    rows = min(3 * held, added)
+    latents = min(int((MAX_LATENT_COPIES + 2) * held), added + trained + held)
+    return rows * (row_bytes + INDEX_BYTES) + latents * (latent_bytes + INDEX_BYTES)

@@ -28,11 +28,16 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return safetensors.torch.load(path.read_bytes())
 
 
+def map_tensors(path: Path) -> dict[str, Tensor]:
+    """Like `read_tensors`, without a copy. The file must stay as it is while they are in use."""
+    return safetensors.torch.load_file(path)
+
+
 def verify(path: Path, sha256: str) -> None:
     try:
         with path.open("rb") as file:
             found = hashlib.file_digest(file, "sha256").hexdigest()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise Damaged(f"{path.name} is missing") from None
     if found != sha256:
         raise Damaged(f"{path.name} fails its checksum")

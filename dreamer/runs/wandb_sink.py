@@ -5,13 +5,13 @@ import netrc
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from dreamer.clock import POLL_SECONDS, Stopwatch
 from dreamer.config import WandbConfig
 from dreamer.errors import DreamerError
 from dreamer.processes import Child, Failure
@@ -73,10 +73,10 @@ class WandbSink:
     def close(self, hurried: Callable[[], bool]) -> None:
         """Wait for wandb to finish, but only briefly once `hurried`."""
         self._rows.put(None)
-        start = time.monotonic()
-        while not self._failed and (answer := self._child.receive(0.1)) is not True:
+        waited = Stopwatch()
+        while not self._failed and (answer := self._child.receive(POLL_SECONDS)) is not True:
             limit = HURRIED_SECONDS if hurried() else self._timeout
-            if answer or time.monotonic() - start > limit:
+            if answer or waited.read() > limit:
                 self._give_up(answer.reason if answer else f"It did not finish in {limit:g} s.")
         self._child.stop()
 

@@ -1,13 +1,20 @@
 """Periodic looks at the agent: status rows, evaluations and open-loop predictions."""
 
+import functools
 import logging
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from dreamer.clock import POLL_SECONDS
 from dreamer.collection.evaluation import Evaluator
 from dreamer.config import Config
+from dreamer.errors import explain
 from dreamer.learning.learner import Learner
 from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_open_loop
 from dreamer.learning.pipeline import Pipeline
@@ -16,6 +23,7 @@ from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import Storage
 from dreamer.runs.monitor import Monitor
 from dreamer.runs.video import write_dream_video, write_traces
+from dreamer.signals import StopSignal
 from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)
@@ -34,6 +42,23 @@ class Every:
         return self._period > 0 and count // self._period > last // self._period
 
 
+def _optional(report: Callable[["Reports"], None]) -> Callable[["Reports"], None]:
+    """A report changes no training state, so the run can do without one that fails."""
+
+    @functools.wraps(report)
+    def attempt(self: "Reports") -> None:
+        try:
+            report(self)
+        except Exception as error:
+            self._failures[report] += 1
+            count = self._failures[report]
+            if count.bit_count() == 1:  # Ever more rarely.
+                cause = explain(error) if isinstance(error, OSError) else traceback.format_exc()
+                log.warning("A report failed (%d so far); training goes on. %s", count, cause)
+
+    return attempt
+
+
 class Reports:
     def __init__(
         self,
@@ -44,7 +69,9 @@ class Reports:
         storage: Storage,
         monitor: Monitor,
         timers: Timers,
+        stop: StopSignal,
     ) -> None:
+        self._stop, self._failures = stop, Counter[object]()
         self._config, self._videos, self._learner, self._pipeline = (
             config,
             run_dir / "videos",
@@ -60,7 +87,7 @@ class Reports:
 
     def poll(self) -> None:
         frames = self._monitor.counters.frames
-        self._monitor.show_progress()
+        self._show_progress()
         if frames < self._config.frames:  # `finish` covers the end, once the last updates are in.
             if self._status_due(frames):
                 self._write_status()
@@ -74,7 +101,7 @@ class Reports:
         counters = self._monitor.counters
         if counters.frames != self._status_at:
             self._write_status()
-            self._monitor.show_progress(final=True)
+            self._show_total()
         if self._config.log.report_every_frames and counters.frames != self._dreamt_at:
             self._write_dream()
         self._await_evaluation()
@@ -85,6 +112,15 @@ class Reports:
     def close(self) -> None:
         self._evaluator.close()
 
+    @_optional
+    def _show_progress(self) -> None:
+        self._monitor.show_progress()
+
+    @_optional
+    def _show_total(self) -> None:
+        self._monitor.show_progress(final=True)
+
+    @_optional
     def _write_status(self) -> None:
         self._status_at, learner = self._monitor.counters.frames, self._learner
         metrics = {name: float(value) for name, value in self._pipeline.metrics.items()}
@@ -96,21 +132,26 @@ class Reports:
             metrics | {"replay/rows": len(self._storage)}, self._timers.take()
         )
 
+    @_optional
     def _start_evaluation(self) -> None:
         if self._config.eval.episodes:
             self._evaluating_at = self._monitor.counters.frames
-            with self._timers("reporting"):
+            with self._timers("reporting"), self._stop.interruptible():  # Inline, it plays here.
                 self._evaluator.start(torch.cat(self._learner.agent.acting_tensors()).cpu())
 
-    def _collect_evaluation(self, timeout: float = 0.0) -> None:
-        if episodes := self._evaluator.result(timeout):
+    @_optional
+    def _collect_evaluation(self) -> None:
+        if episodes := self._evaluator.result():
             self._monitor.evaluated(self._evaluating_at, episodes)
 
     def _await_evaluation(self) -> None:
         self._collect_evaluation()
         while self._evaluator.busy:
-            self._collect_evaluation(timeout=1.0)
+            with self._stop.interruptible():
+                time.sleep(POLL_SECONDS)
+            self._collect_evaluation()
 
+    @_optional
     def _write_dream(self) -> None:
         self._dreamt_at = frames = self._monitor.counters.frames
         sampler = SliceSampler(
@@ -118,31 +159,26 @@ class Reports:
         )
         if not sampler.windows_per_stream().any():
             return
-        with self._timers("reporting"):
+        with self._timers("reporting"), self._stop.interruptible():
             index = sampler.draw(CANDIDATES)
             resets = self._storage.read(index, ("is_first",))["is_first"][:, 1:].sum(1)
             batch = self._storage.read(index.select(resets.argsort(stable=True)[:WINDOWS].numpy()))
             truth, prediction, error = predict_open_loop(self._learner.agent, batch)
             media, stem = {}, self._videos / f"open_loop_{frames:09d}"
-            try:
-                if "image" in truth:
-                    media["report/open_loop_video"] = path = stem.with_suffix(".mp4")
-                    write_dream_video(path, truth["image"], prediction["image"])
-                if keys := [key for key in ("vector", "category") if key in truth]:
-                    media["report/open_loop_traces"] = path = stem.with_suffix(".png")
-                    real, predicted = (
-                        np.concatenate([side[key][0] for key in keys], -1)
-                        for side in (truth, prediction)
-                    )
-                    write_traces(
-                        path, _trace_names(self._learner.spaces), real, predicted, OBSERVED_ROWS
-                    )
-            except (OSError, RuntimeError) as problem:  # A full disk, or no ffmpeg.
-                log.warning(
-                    "Cannot write the open-loop report: %s", str(problem).strip().splitlines()[0]
+            self._videos.mkdir(exist_ok=True)
+            if "image" in truth:
+                media["report/open_loop_video"] = path = stem.with_suffix(".mp4")
+                write_dream_video(path, truth["image"], prediction["image"])
+            if keys := [key for key in ("vector", "category") if key in truth]:
+                media["report/open_loop_traces"] = path = stem.with_suffix(".png")
+                real, predicted = (
+                    np.concatenate([side[key][0] for key in keys], -1)
+                    for side in (truth, prediction)
                 )
-                media = {}
-            self._monitor.write({"report/open_loop_error": error}, media)
+                write_traces(
+                    path, _trace_names(self._learner.spaces), real, predicted, OBSERVED_ROWS
+                )
+        self._monitor.write({"report/open_loop_error": error}, media)
 
 
 def _trace_names(spaces: Spaces) -> list[str]:

@@ -1,16 +1,23 @@
 """Saving one consistent snapshot of all ranks."""
 
 import dataclasses
+import logging
 import time
 from pathlib import Path
 
 from dreamer.collection.limiter import Limiter
 from dreamer.config import Config
+from dreamer.errors import explain
 from dreamer.learning.learner import Learner
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.journal import Entry, read_segments, write_entry
 from dreamer.runs.monitor import Monitor
+from dreamer.runs.tensor_files import Damaged
+
+log = logging.getLogger(__name__)
+
+SHOWN = 3
 
 
 class Snapshots:
@@ -33,21 +40,41 @@ class Snapshots:
     def restore(self, checkpoint: Checkpoint) -> None:
         self._learner.load_state_dict(checkpoint.tensors())
         self._limiter.load_state_dict(checkpoint.content["limiter"])
-        self._entry = entry = checkpoint.content["replay"][self._ranks.index]
-        self._replay.load_state_dict(entry["state"], read_segments(self._checkpoints.replay, entry))
+        entry, damage = checkpoint.content["replay"][self._ranks.index], list[Damaged]()
+        segments = read_segments(self._checkpoints.replay, entry, damage.append)
+        lost = self._replay.load_state_dict(entry["state"], segments)
+        self._entry = None if damage else entry  # Then the next save writes a whole new set.
+        if damage:
+            more = f", and {len(damage) - SHOWN} more" if len(damage) > SHOWN else ""
+            log.warning(
+                "Replay lost %s of its %s rows (%s%s). Going on with the weights and the other "
+                "rows; training renews any latents that were lost.",
+                *(f"{count:,}" for count in (lost, lost + len(self._replay))),
+                ", ".join(map(str, damage[:SHOWN])),
+                more,
+            )
 
-    def save(self, monitor: Monitor) -> str | None:
-        """Call on every rank. Returns what went wrong, in which case earlier checkpoints stand."""
+    def save(self, monitor: Monitor, distrust: bool = False) -> str | None:
+        """Call on every rank. Returns what went wrong, in which case earlier checkpoints stand.
+
+        `distrust` is for after an error, which may have left the learner in any state.
+        """
+        self._tried_at = time.monotonic()
         mine: Entry | str
         try:
             mine = write_entry(self._checkpoints.replay, self._replay, self._entry)
         except OSError as error:
-            mine = error.strerror or str(error)
+            mine = explain(error)
+        if distrust and not all(t.isfinite().all() for t in self._learner.state_dict().values()):
+            mine = "The learner's state is not finite."
         entries = self._ranks.share(mine)
         problem = next((entry for entry in entries if isinstance(entry, str)), None)
         if self._ranks.leads:
             problem = problem or self._commit(monitor, entries)
-            self._checkpoints.prune()
+            try:
+                self._checkpoints.prune()
+            except OSError as error:
+                log.warning("Cannot remove old checkpoints: %s", explain(error))
         problem = self._ranks.share(problem)[0]
         if problem is None and not isinstance(mine, str):
             self._entry = mine
@@ -68,5 +95,5 @@ class Snapshots:
             }
             self._checkpoints.write(content, self._learner.state_dict())
         except OSError as error:
-            return error.strerror or str(error)
+            return explain(error)
         return None

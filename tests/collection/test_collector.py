@@ -15,6 +15,7 @@ from dreamer.collection.protocol import Weights
 from dreamer.envs.protocol import make_environment
 from dreamer.errors import DreamerError
 from dreamer.models.agent import Controller
+from dreamer.processes import Failure
 from dreamer.records import numpy_views
 
 
@@ -108,6 +109,18 @@ def test_the_handshake_times_out_by_name():
         ),
     ):
         rig.collect(1)
+
+
+def test_a_worker_that_dies_before_the_end_of_every_episode_ends_the_run():
+    class Mortal(InlineWorkers):
+        def poll(self, timeout):
+            events = super().poll(timeout)
+            dies = any(getattr(event, "serial", 0) % 4 == 3 for _, event in events)
+            return [*events, (0, Failure("It was killed."))] if dies else events
+
+    with pytest.raises(DreamerError, match=r"(?s)no episode finished.*It was killed"):
+        Rig(*toy("Counter", length=100), workers=Mortal()).collect(40)
+    Rig(*toy("Counter", length=10), workers=Mortal()).collect(40)
 
 
 def test_a_rollout_delivered_twice_is_received_once():

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from dreamer.cli.training import load_config
 from dreamer.errors import DreamerError
-from dreamer.records import Column, block_bytes, row_layout
+from dreamer.records import Column, allocate, block_bytes, row_layout
 from dreamer.replay import budget
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.storage import Storage
@@ -121,7 +121,7 @@ def test_the_journal_restores_a_wrapped_and_rewritten_buffer(appends, new_length
             buffer[index] = {"z" if number % 5 else "label": batch["z"] + number}
             entry = write_entry(Path(folder), buffer, entry)
             buffer.mark_saved()
-            assert sum(segment["count"] for segment in entry["latents"]) <= 3 * len(buffer)
+            assert sum(segment["count"] for segment in entry["latents"]) <= 1.5 * len(buffer)
         restored = make_buffer(new_length, online=True, seed=1)
         restored.load_state_dict(entry["state"], read_segments(Path(folder), entry))
     assert_identical(contents(restored), contents(buffer))
@@ -165,3 +165,28 @@ def test_disk_storage_holds_rows_and_leaves_no_file(tmp_path):
     append(buffer, 1, 4)
     assert np.frombuffer(memory, np.int64)[10:14].tolist() == [1000, 1001, 1002, 1003]
     assert not list(tmp_path.iterdir())
+
+
+@given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), min_size=1, max_size=8))
+def test_rows_of_lost_files_leave_no_gap_and_join_no_episodes(saves):
+    layout = LAYOUT | {"is_first": Column((), torch.bool), "reward": Column((), torch.float32)}
+    buffer, restored = (ReplayBuffer(Storage(layout, 1, 20), 2, online=True) for _ in range(2))
+    entry, sound, total = None, [], 0
+    with tempfile.TemporaryDirectory() as folder:
+        doomed = []
+        for count, lost in saves:
+            rows = allocate(layout, (count, 1))
+            rows["label"] = rows["h"] = torch.arange(total, total := total + count)[:, None]
+            buffer.append(0, rows)
+            entry = write_entry(Path(folder), buffer, entry)
+            buffer.mark_saved()
+            doomed += [entry["rows"][-1]["file"]] * lost
+            sound += [] if lost else range(total - count, total)
+        for name in doomed:
+            Path(folder, name).unlink()
+        segments = read_segments(Path(folder), entry, lambda damage: None)
+        lost = restored.load_state_dict(entry["state"], segments)
+    rows, sound = contents(restored), [label for label in sound if label >= total - 20]
+    assert rows["label"].tolist() == rows["h"].tolist() == sound
+    assert lost == len(buffer) - len(sound)
+    assert rows["is_first"][1:].tolist() == (np.diff(sound) > 1).tolist()

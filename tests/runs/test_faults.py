@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from support import (
     PATIENCE,
@@ -25,7 +26,9 @@ from support import (
 
 from dreamer.errors import DreamerError
 from dreamer.runs.checkpoints import Checkpoints, load_newest
+from dreamer.runs.directory import has_checkpoint
 from dreamer.runs.metrics import read_metrics
+from dreamer.signals import ECHO_SECONDS
 
 ENDLESS = (*toy("Counter"), "frames=1e6")
 INLINE = (*toy("Counter"), "collector=inline")
@@ -40,22 +43,60 @@ def sabotaged(run_dir, fault, *overrides):
 def assert_stops_and_saves(process, run_dir, number):
     children = process.children(recursive=True)
     process.send_signal(number)
-    assert process.wait(10) == 128 + number
+    assert process.wait(PATIENCE) == 128 + number
     assert "Traceback" not in process.log.read_text()
-    assert not any(map(alive, children))
+    wait_for(lambda: not any(map(alive, children)), seconds=10)
     assert assert_stored_rows_are_whole(run_dir) >= latest(run_dir, "steps") > 0
 
 
-@pytest.mark.parametrize(("number", "prefill"), [(signal.SIGTERM, 64), (signal.SIGINT, 10**6)])
-def test_a_signal_saves_and_a_second_trainer_is_refused(tmp_path, number, prefill):
+def test_a_signal_in_prefill_saves_though_it_comes_twice_and_a_second_trainer_is_refused(tmp_path):
     run_dir = tmp_path / "run"
-    with training(run_dir, *ENDLESS, f"prefill.steps={prefill}") as process:
+    with training(run_dir, *ENDLESS, "prefill.steps=1e6") as process:
         wait_for(lambda: latest(run_dir, "frames") > 300)
         config = (run_dir / "config.yaml").read_text()
         with pytest.raises(DreamerError, match="Another trainer"):
             train_here(run_dir, *INLINE)
         assert (run_dir / "config.yaml").read_text() == config
-        assert_stops_and_saves(process, run_dir, number)
+        process.terminate()
+        time.sleep(0.05)
+        assert_stops_and_saves(process, run_dir, signal.SIGTERM)
+
+
+def test_a_run_under_nohup_outlives_a_hangup_a_suspension_and_its_reader(tmp_path):
+    run_dir = tmp_path / "run"
+    settings = ("collector.rollout_timeout=2", "log.every_frames=50")
+    with training(run_dir, *ENDLESS, *settings, wrapper=["nohup"], piped=True) as process:
+
+        def assert_goes_on():
+            frames = latest(run_dir, "frames")
+            wait_for(lambda: process.poll() is not None or latest(run_dir, "frames") > frames + 300)
+            assert process.poll() is None
+
+        assert_goes_on()
+        process.stdout.close()
+        os.killpg(process.pid, signal.SIGHUP)
+        process.send_signal(signal.SIGUSR1)  # Which also prints a line.
+        wait_for(lambda: process.poll() is not None or has_checkpoint(run_dir))
+        assert_goes_on()
+
+        (worker,) = (child for child in process.children() if "_work" in str(child.cmdline()))
+        worker.suspend()
+        time.sleep(0.3)  # The trainer now waits for a rollout.
+        process.suspend()
+        time.sleep(2.2)
+        process.resume()
+        time.sleep(0.2)
+        worker.resume()
+        assert_goes_on()
+        assert latest(run_dir, "collector/restarts") == 0
+        assert_stops_and_saves(process, run_dir, signal.SIGINT)  # As for Ctrl-C on `| tee`.
+
+
+def test_a_hangup_saves_and_exits_though_an_inline_environment_hangs(tmp_path):
+    hanging = toy("Counter", length=100, fault="hang_in_native_code", at=50)
+    with training(tmp_path / "run", *hanging, "collector=inline") as process:
+        wait_for(lambda: "stalled" in process.log.read_text())
+        assert_stops_and_saves(process, tmp_path / "run", signal.SIGHUP)
 
 
 def test_a_signal_interrupts_compiling(tmp_path):
@@ -78,18 +119,21 @@ def test_a_second_signal_exits_at_once(tmp_path):
         wait_for(lambda: "stalled" in process.log.read_text())
         process.send_signal(signal.SIGINT)
         wait_for(lambda: "Stopping" in process.log.read_text())
-        time.sleep(0.1)
+        process.send_signal(signal.SIGINT)  # An echo of the first.
+        time.sleep(ECHO_SECONDS + 0.2)
+        assert process.poll() is None
         process.send_signal(signal.SIGINT)
-        assert process.wait(5) == 130
+        assert process.wait(PATIENCE) == 130
 
 
 def test_a_killed_trainer_leaves_no_process_or_shared_memory_and_resumes(tmp_path):
     run_dir = tmp_path / "run"
+    forking = (*toy("Counter", fault="daemon", once_in=tmp_path), "frames=1e6")
     with training(
-        run_dir, *ENDLESS, "checkpoint.every_seconds=0.3", "wandb.mode=offline"
+        run_dir, *forking, "checkpoint.every_seconds=0.3", "wandb.mode=offline"
     ) as process:
         wait_for(lambda: latest(run_dir, "frames") > 1000 and list(run_dir.glob("wandb/*/*.wandb")))
-        children = process.children()
+        children = [*process.children(), psutil.Process(int((tmp_path / "daemon").read_text()))]
         mapped = [region.path for member in (process, *children) for region in member.memory_maps()]
         assert any("memfd:dreamer" in path for path in mapped)
         assert not any(path.startswith("/dev/shm") for path in mapped)  # So its size cannot matter.
@@ -97,7 +141,9 @@ def test_a_killed_trainer_leaves_no_process_or_shared_memory_and_resumes(tmp_pat
         wait_for(lambda: not any(map(alive, children)), seconds=5)
     frames = [
         row["frames"]
-        for row in train_here(run_dir, *INLINE, f"frames={latest(run_dir, 'frames') + 200}")
+        for row in train_here(
+            run_dir, *forking, "collector=inline", f"frames={latest(run_dir, 'frames') + 200}"
+        )
     ]
     assert frames == sorted(frames)
     assert_stored_rows_are_whole(run_dir)
@@ -114,9 +160,7 @@ def test_a_kill_at_any_stage_of_a_save_leaves_the_old_or_the_new_checkpoint(tmp_
     for stage in sorted(stages.iterdir()):
         if previous == (previous := files_in(stage)):  # The operation changed no file.
             continue
-        found.append(
-            Checkpoints(stage).newest_sound(with_replay=True).content["counters"]["frames"]
-        )
+        found.append(Checkpoints(stage).newest_sound().content["counters"]["frames"])
         assert train_here(stage, *INLINE, "frames=450", "train_ratio=0")[-1]["frames"] >= 450
         assert_stored_rows_are_whole(stage)
         assert not list(stage.rglob("*.partial"))

@@ -4,7 +4,15 @@ import time
 
 import numpy as np
 import pytest
-from support import TESTS, assert_identical, assert_stored_rows_are_whole, files_in, toy, train_here
+from support import (
+    TESTS,
+    assert_identical,
+    assert_stored_rows_are_whole,
+    files_in,
+    python,
+    toy,
+    train_here,
+)
 
 import dreamer
 from dreamer import launch
@@ -87,11 +95,9 @@ def flip_a_bit(data):
 
 
 @pytest.mark.parametrize("damage", [truncate, flip_a_bit])
-@pytest.mark.parametrize("part", ["manifest.json", "learner.safetensors", "rows", "latents"])
+@pytest.mark.parametrize("part", ["manifest.json", "learner.safetensors"])
 def test_a_damaged_checkpoint_falls_back_loudly(run_dir, part, damage, caplog):
-    newest = checkpoints.load_newest(run_dir)
-    entry = newest.content["replay"][0]
-    path = run_dir / "replay" / entry[part][-1]["file"] if part in entry else newest.path / part
+    path = checkpoints.load_newest(run_dir).path / part
     path.write_bytes(damage(path.read_bytes()))
     frames = [row["frames"] for row in resume(run_dir)]
     assert "Falling back to checkpoint 00000001" in caplog.text
@@ -106,6 +112,48 @@ def test_a_damaged_checkpoint_falls_back_loudly(run_dir, part, damage, caplog):
         "00000003",
     ]
     assert_stored_rows_are_whole(run_dir)
+
+
+@pytest.mark.parametrize(
+    ("part", "which", "damage"),
+    [("rows", 0, None), ("rows", -1, flip_a_bit), ("latents", 0, truncate), ("all", 0, None)],
+)
+def test_lost_replay_costs_only_its_rows(run_dir, part, which, damage, caplog):
+    before = checkpoints.load_newest(run_dir)
+    (entry,), counters = before.content["replay"], before.content["counters"]
+    held = sum(entry["state"]["cursor"])
+    if part == "all":
+        shutil.rmtree(run_dir / "replay")
+        lost = held
+    else:
+        path = run_dir / "replay" / entry[part][which]["file"]
+        path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+        lost = entry[part][which]["count"] if part == "rows" else 0
+    weights = before.tensors()
+    resume(run_dir)
+    assert f"Replay lost {lost} of its {held} rows" in caplog.text
+    assert_identical(checkpoints.load_newest(run_dir).tensors(), weights)
+    caplog.clear()
+    last = resume(run_dir, "frames=600")[-1]
+    assert "Replay lost" not in caplog.text
+    assert last["updates"] > counters["updates"]
+    state = checkpoints.load_newest(run_dir).content["replay"][0]["state"]
+    assert last["replay/rows"] == sum(state["cursor"]) - lost
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "run.json", "metrics.jsonl"])
+def test_a_run_outlives_its_small_files(run_dir, name):
+    (run_dir / name).unlink()
+    assert resume(run_dir, "frames=500")[-1]["replay/rows"] > 500
+
+
+def test_an_edited_recipe_is_not_applied_in_silence(run_dir, tmp_path, caplog):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text("defaults: [fast, _self_]\nlearner: {entropy: 0.5}")
+    config = load_config([f"run_dir={run_dir}", "recipe=mine"], [str(tmp_path)])
+    assert config.learner.entropy == 0.005
+    assert "are not applied" in caplog.text
+    assert "learner.entropy=0.5 (kept: 0.005)" in caplog.text
 
 
 def test_with_no_sound_checkpoint_the_run_is_refused_untouched(run_dir):
@@ -134,6 +182,20 @@ def test_a_directory_that_is_not_a_run_is_refused_untouched(tmp_path):
     with pytest.raises(DreamerError, match="not a dreamer run"):
         train_here(tmp_path, *INLINE)
     assert files_in(tmp_path) == {"config.yaml": b"mine: 1"}
+
+
+def test_loading_a_policy_imports_nothing_that_would_import_triton(twice_saved):
+    """Importing triton crashes a process that has rendered through Mesa."""
+    script = f"""
+import sys, torch, dreamer
+class Watch:
+    def find_spec(self, name, *_):
+        assert name != "triton" and not name.startswith(("torch._dynamo", "torch._inductor")), name
+sys.meta_path.insert(0, Watch())
+dreamer.load_policy({str(twice_saved)!r})([1, 2, 3])
+"""
+    result = python("-c", script)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_run_stored_in_format_1_opens_whole(tmp_path):
