@@ -16,6 +16,16 @@ from dreamer.models.agent import Agent
 from dreamer.models.rssm import RSSM
 
 
+class Predictions(NamedTuple):
+    """What the heads say of imagined states."""
+
+    reward: Tensor
+    continuation: Tensor  # With the discount.
+    value: Tensor  # Its gradient goes to the features.
+    critic_output: Tensor  # Its gradient goes to the critic.
+    slow_value: Tensor
+
+
 class Appraisal(NamedTuple):
     """Of the K imagined states per rollout that enter the losses, [K, N]."""
 
@@ -34,18 +44,25 @@ def imagine_step(
     return state.features(), (action.detach(), log_prob, entropy)
 
 
-def appraise(
-    agent: Agent, frozen: Agent, config: LearnerConfig, start: Tensor, imagined: Tensor
-) -> Appraisal:
-    """Score the features [H, N, F] that were imagined from `start` [N, F]."""
-    # With `value_includes_arrival` the start enters no loss.
-    features = imagined if config.value_includes_arrival else torch.cat([start[None], imagined])
+def predict(agent: Agent, frozen: Agent, config: LearnerConfig, features: Tensor) -> Predictions:
+    """[N, F] -> [N, ...]"""
     if frozen.continuation is None:
-        continuation = torch.full_like(features[..., 0], config.discount)
+        continuation = torch.full_like(features[:, 0], config.discount)
     else:
-        continuation = frozen.continuation.discounted(
-            frozen.continuation(features), config.discount
-        )
+        logit = frozen.continuation(features)
+        continuation = frozen.continuation.discounted(logit, config.discount)
+    output = agent.critic(features.detach())
+    value = frozen.critic.mean(
+        frozen.critic(features) if features.requires_grad else output.detach()
+    )
+    slow_value = _slow_value(agent, features) if config.slow_critic_rate else value.detach()
+    reward = frozen.reward.mean(frozen.reward(features))
+    return Predictions(reward, continuation, value, output, slow_value)
+
+
+def appraise(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Appraisal:
+    """Score rollouts from the predictions [K + 1, N, ...] at their states."""
+    reward, continuation, value, output, slow_value = predictions
     if config.value_includes_arrival:
         paid = slice(None, -1)
         weight = (
@@ -54,28 +71,21 @@ def appraise(
     else:
         paid = slice(1, None)
         weight = continuation[:-1].detach().cumprod(0)
-    reward = frozen.reward.mean(frozen.reward(features[paid]))
-
-    output = agent.critic(features.detach())
-    value = agent.critic.mean(output.detach())
-    if features.requires_grad:
-        next_value = frozen.critic.mean(frozen.critic(features[1:]))
-    else:
-        next_value = value[1:]
-    returns = lambda_returns(reward, continuation[paid], next_value, config.return_lambda)
-    fit = critic_fit(agent, config, features[:-1], output[:-1], returns)
-    return Appraisal(returns, value[:-1], weight, (weight * fit).mean(0))
+    returns = lambda_returns(reward[paid], continuation[paid], value[1:], config.return_lambda)
+    fit = critic_fit(agent, config, output[:-1], returns, slow_value[:-1])
+    return Appraisal(returns, value[:-1].detach(), weight, (weight * fit).mean(0))
 
 
 def critic_fit(
-    agent: Agent, config: LearnerConfig, features: Tensor, output: Tensor, target: Tensor
+    agent: Agent, config: LearnerConfig, output: Tensor, target: Tensor, slow_value: Tensor
 ) -> Tensor:
-    """The loss of the critic's `output` at `features`, regularised towards the slow critic."""
+    """The loss of the critic's `output`, regularised towards the slow critic if there is one."""
     loss = agent.critic.loss(output, target)
-    if config.slow_critic_rate:
-        slow = agent.slow_critic.mean(agent.slow_critic(features.detach()))
-        loss = loss + agent.critic.loss(output, slow)
-    return loss
+    return loss + agent.critic.loss(output, slow_value) if config.slow_critic_rate else loss
+
+
+def _slow_value(agent: Agent, features: Tensor) -> Tensor:
+    return agent.slow_critic.mean(agent.slow_critic(features.detach()))
 
 
 def actor_loss(
@@ -106,5 +116,6 @@ def replay_value_loss(
     agent: Agent, config: LearnerConfig, features: Tensor, returns: Tensor, is_last: Tensor
 ) -> Tensor:
     """[T - 1, B]. The features keep their gradient, so this trains the world model too."""
-    fit = critic_fit(agent, config, features[:-1], agent.critic(features[:-1]), returns)
+    features = features[:-1]
+    fit = critic_fit(agent, config, agent.critic(features), returns, _slow_value(agent, features))
     return ~is_last[:-1] * fit

@@ -13,7 +13,7 @@ from dreamer.maths.fusion.functions import FusedRecurrence
 from dreamer.maths.fusion.optimiser import FusedStep
 from dreamer.maths.optimiser import Optimiser
 from dreamer.models.deferred import Deferred, deferring
-from dreamer.models.fused import constants_of, fused
+from dreamer.models.fused import constants_of, fused_rowwise, with_fused_blocks
 
 Function = Callable[..., Any]
 
@@ -28,6 +28,9 @@ class Execution(Protocol):
 
     def stage(self, function: Function, *parts: Any) -> Function: ...
 
+    def rowwise(self, function: Function, *parts: Any) -> Function:
+        """A stage over tensors [N, ...] that treats each of the N rows on its own."""
+
     def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout: ...
 
     def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]: ...
@@ -41,6 +44,9 @@ class Plain:
 
     def stage(self, function: Function, *parts: Any) -> Function:
         return partial(function, *parts)
+
+    def rowwise(self, function: Function, *parts: Any) -> Function:
+        return self.stage(function, *parts)
 
     def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout:
         views: list[Any] = []
@@ -57,7 +63,7 @@ class Plain:
 
 
 class Fused:
-    """Each recurrence and each network is one call of the kernels. Torch does the rest."""
+    """Each recurrence and each row-wise stage is one call of the kernels. Torch does the rest."""
 
     compiled = True
 
@@ -65,8 +71,10 @@ class Fused:
         self._threads = threads
 
     def stage(self, function: Function, *parts: Any) -> Function:
-        views = (fused(p, self._threads) if isinstance(p, nn.Module) else p for p in parts)
-        return partial(function, *views)
+        return with_fused_blocks(function, parts, self._threads)
+
+    def rowwise(self, function: Function, *parts: Any) -> Function:
+        return fused_rowwise(function, parts, self._threads)
 
     def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout:
         step, constants = self.stage(step, *parts), constants_of(parts)

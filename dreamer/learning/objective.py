@@ -61,9 +61,10 @@ class Objective:
             *(frozen.rssm, agent.actor, self.through_dynamics),
             carries_gradient=self.through_dynamics,
         )
-        self.embed = execution.stage(world.embed, agent)
-        self.world_losses = execution.stage(world.world_losses, agent, config)
-        self.appraise = execution.stage(behaviour.appraise, agent, frozen, config)
+        self.embed = execution.rowwise(world.embed, agent)
+        self.world_losses = execution.rowwise(world.world_losses, agent, config)
+        self.predict = execution.rowwise(behaviour.predict, agent, frozen, config)
+        self.appraise = execution.stage(behaviour.appraise, agent, config)
         self.replay_value_loss = execution.stage(behaviour.replay_value_loss, agent, config)
 
     def noise(self, batch_size: int, generator: torch.Generator) -> Noise:
@@ -85,13 +86,13 @@ class Objective:
                 window.start.features(),
                 (window.last_action, embedding, window.is_first, noise.posterior),
             )
-            losses, kl = self.world_losses(window, features, posterior)
+            losses, kl = self._world_losses(window, features, posterior)
         with span("imagine"):
             start = features[self.starts].detach().flatten(0, 1)
             imagined, action, log_prob, entropy = self.imagine(
                 start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))
             )
-            appraisal = self.appraise(start, imagined)
+            appraisal = self._appraise(start, imagined)
 
         returns, by_window = appraisal.returns.detach(), (-1, features.shape[1])
         scale = torch.ones_like(returns[0, 0])
@@ -117,6 +118,27 @@ class Objective:
             "critic/return_scale": scale,
         }
         return Outcome(total, losses, {"h": h, "z": agent.rssm.latent.pack(z)}, statistics, metrics)
+
+    def _world_losses(
+        self, window: world.Window, features: Tensor, posterior: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Losses [T, B], and the KL before its floor."""
+        per_row = self.world_losses(
+            *(features.flatten(0, 1), posterior.flatten(0, 1), window.observation),
+            *(window.reward.flatten(), window.is_terminal.flatten()),
+        )
+        kl = per_row["dynamics"].detach()
+        for name in ("dynamics", "representation"):
+            per_row[name] = world.floored(self.config, per_row[name])
+        return {name: loss.view_as(window.reward) for name, loss in per_row.items()}, kl
+
+    def _appraise(self, start: Tensor, imagined: Tensor) -> behaviour.Appraisal:
+        """Score the features [H, N, F] that were imagined from `start` [N, F]."""
+        # With `value_includes_arrival` the start enters no loss.
+        if not self.config.value_includes_arrival:
+            imagined = torch.cat([start[None], imagined])
+        per_row = self.predict(imagined.flatten(0, 1))
+        return self.appraise(per_row._make(x.unflatten(0, imagined.shape[:2]) for x in per_row))
 
     def _standardised(self, window: world.Window) -> tuple[world.Window, dict[str, Tensor]]:
         """The window with rewards in the agent's unit, and the moments after seeing it."""

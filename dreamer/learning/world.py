@@ -65,26 +65,27 @@ def observe_step(
 
 
 def world_losses(
-    agent: Agent, config: LearnerConfig, window: Window, features: Tensor, posterior: Tensor
-) -> tuple[dict[str, Tensor], Tensor]:
-    """Unweighted losses [T, B], and the KL before its floor, from features and posterior stats."""
-    rssm, rows = agent.rssm, window.reward.shape
-    targets = agent.encoder.targets(window.observation)
-    errors = agent.decoder.losses(rssm.split(features.flatten(0, 1)), targets)
-    losses = {key: error.view(rows) for key, error in errors.items()}
-    losses["reward"] = agent.reward.loss(agent.reward(features), window.reward)
+    agent: Agent,
+    config: LearnerConfig,
+    features: Tensor,
+    posterior: Tensor,
+    observation: dict[str, Tensor],
+    reward: Tensor,
+    is_terminal: Tensor,
+) -> dict[str, Tensor]:
+    """Unweighted losses [N] of rows [N, ...]. The two KLs have yet to be `floored`."""
+    rssm, state = agent.rssm, agent.rssm.split(features)
+    losses = agent.decoder.losses(state, agent.encoder.targets(observation))
+    losses["reward"] = agent.reward.loss(agent.reward(features), reward)
     if agent.continuation is not None:
         logit = agent.continuation(features)
-        losses["continuation"] = agent.continuation.loss(logit, window.is_terminal, config.discount)
-
-    def floored(kl: Tensor) -> Tensor:
-        return (kl.mean().expand(rows) if config.floor_after_mean else kl).clamp(
-            min=config.free_nats
-        )
-
+        losses["continuation"] = agent.continuation.loss(logit, is_terminal, config.discount)
     # The recurrence used only the posterior, so the prior takes all steps at once.
-    prior = rssm.prior(rssm.split(features).h)
-    kl = rssm.latent.kl(posterior.detach(), prior)
-    losses["dynamics"] = floored(kl)
-    losses["representation"] = floored(rssm.latent.kl(posterior, prior.detach()))
-    return losses, kl.detach()
+    prior = rssm.prior(state.h)
+    losses["dynamics"] = rssm.latent.kl(posterior.detach(), prior)
+    losses["representation"] = rssm.latent.kl(posterior, prior.detach())
+    return losses
+
+
+def floored(config: LearnerConfig, kl: Tensor) -> Tensor:
+    return (kl.mean().expand_as(kl) if config.floor_after_mean else kl).clamp(min=config.free_nats)

@@ -1,7 +1,8 @@
 """Views of networks whose row-wise blocks run in the CPU kernels."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from dreamer.models.layers import MLP, Activation
 from dreamer.models.rssm import RSSM
 from dreamer.models.views import M, view_of
 
+Function = Callable[..., Any]
 # Each maps [..., inputs] to [..., outputs].
 BLOCKS = (Activation, MLP, GaussianHead, TwoHotHead, ContinuationHead)
 
@@ -29,7 +31,21 @@ def constants_of(parts: Iterable[Any]) -> list[Tensor] | None:
     return [t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
 
 
-def fused(module: M, threads: int) -> M:
+def with_fused_blocks(function: Function, parts: Sequence[Any], threads: int) -> Function:
+    """`function`, with `parts` as its first arguments."""
+    views = (_fused(part, threads) if isinstance(part, nn.Module) else part for part in parts)
+    return partial(function, *views)
+
+
+def fused_rowwise(function: Function, parts: Sequence[Any], threads: int) -> Function:
+    """The same for a function of rows [N, ...]. If it can be, the whole is fused."""
+    function, constants = with_fused_blocks(function, parts, threads), constants_of(parts)
+    if constants is None:
+        return function
+    return FusedFunction(function, constants, threads, row_axes=1)
+
+
+def _fused(module: M, threads: int) -> M:
     def fuse_forward(view: nn.Module) -> None:
         if (constants := constants_of([view])) is not None:
             view.forward = FusedFunction(view.forward, constants, threads)

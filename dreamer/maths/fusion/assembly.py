@@ -1,4 +1,4 @@
-"""Turns a graph into instructions: drops what nothing reads, and gives each value its memory."""
+"""Turns a graph into instructions: gives each value its memory, and runs the passes."""
 
 import ctypes
 from collections.abc import Hashable, Iterator, Mapping
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from dreamer.maths.fusion.build import kernels
 from dreamer.maths.fusion.graph import Columns, Graph, Node, Place
+from dreamer.maths.fusion.rewrites import passes, read_by
 
 # As `Instruction` in native/program.h has it.
 INSTRUCTION = np.dtype([("integers", np.int64, 12), ("numbers", np.float32, 2)])
-TOTALS = ("total", "outer_total")
 
 
 class Assembly:
@@ -25,20 +25,17 @@ class Assembly:
     def __init__(self, graph: Graph, forward_nodes: int) -> None:
         self._graph, self._lanes = graph, kernels().lanes()
         self._operations = kernels().operations().decode().split()
-        needed = self._needed()
-        forward = [node for i, node in needed if i < forward_nodes]
-        later = [node for i, node in needed if i >= forward_nodes]
-        backward = [node for node in later if node.operation not in TOTALS]
-        totals = [part for node in later if node.operation in TOTALS for part in self._parts(node)]
+        forward, backward, totals = passes(graph, forward_nodes)
+        totals = [part for total in totals for part in self._parts(total)]
         totals.sort(key=lambda node: -np.prod([len(each) for each in node.inputs]))
 
-        written = {self._value(node.out) for node in forward if node.out}
-        taped = self._read_by(totals) | (self._read_by(backward) & written)
+        written = {node.out.value for node in forward if node.out}
+        taped = read_by(totals) | (read_by(backward) & written)
         self._addresses: dict[int, int] = {}
         self._tape_columns = 0
         for value in sorted(taped):
             self._addresses[value] = ~self._tape_columns
-            self._tape_columns += self._width(value)
+            self._tape_columns += self._graph.width(value)
         self._scratch_columns = max(self._allocate(forward), self._allocate(backward))
         self._tensors: list[Hashable] = []
         self._passes = [
@@ -78,23 +75,6 @@ class Assembly:
         )
         kernels().run_program(job)
 
-    def _value(self, columns: Columns) -> int:
-        return int(self._graph.value_of(columns.numbers[0]))
-
-    def _width(self, value: int) -> int:
-        return self._graph.starts[value + 1] - self._graph.starts[value] - 1
-
-    def _read_by(self, nodes: list[Node]) -> set[int]:
-        return {self._value(each) for node in nodes for each in node.inputs if each}
-
-    def _needed(self) -> list[tuple[int, Node]]:
-        needed, read = [], set[int]()
-        for index, node in reversed(list(enumerate(self._graph.nodes))):
-            if node.out is None or self._value(node.out) in read:
-                needed.append((index, node))
-                read |= self._read_by([node])
-        return needed[::-1]
-
     def _parts(self, total: Node) -> Iterator[Node]:
         """Tasks for one thread each."""
         if total.operation == "total":
@@ -108,14 +88,14 @@ class Assembly:
 
     def _allocate(self, nodes: list[Node]) -> int:
         """Put each value in the first gap between those in use. Returns the columns needed."""
-        last_read = {value: i for i, node in enumerate(nodes) for value in self._read_by([node])}
+        last_read = {value: i for i, node in enumerate(nodes) for value in read_by([node])}
         in_use: list[tuple[int, int, int]] = []  # start, end, last read
         most = 0
         for index, node in enumerate(nodes):
-            if node.out is None or (value := self._value(node.out)) in self._addresses:
+            if node.out is None or (value := node.out.value) in self._addresses:
                 continue
             in_use = sorted(block for block in in_use if block[2] >= index)
-            start, width = 0, self._width(value)
+            start, width = 0, self._graph.width(value)
             for low, high, _ in in_use:
                 if low - start >= width:
                     break
@@ -128,7 +108,7 @@ class Assembly:
     def _address(self, columns: Columns | None) -> int:
         if not columns:
             return 0
-        value = self._value(columns)
+        value = columns.value
         start, shift = self._addresses[value], columns.numbers[0] - self._graph.starts[value]
         return int(start - shift if start < 0 else start + shift)
 

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
+from torch.utils._pytree import TreeSpec, tree_flatten
 
 from dreamer.maths.fusion.graph import Untraceable
 from dreamer.maths.fusion.program import Program, Tensors
@@ -22,11 +24,14 @@ class _Programs:
         self._programs: dict[Hashable, Program | None] = {}
 
     def find(
-        self, function: Callable[..., Tensors], rows: Sequence[tuple[torch.Size, torch.dtype, bool]]
+        self,
+        function: Callable[..., Tensors],
+        rows: Sequence[tuple[torch.Size, torch.dtype, bool]],
+        structure: Hashable = None,
     ) -> Program | None:
         """`rows` has each argument's shape per row, its type, and whether it wants a gradient."""
         gradients = torch.is_grad_enabled()
-        key = (gradients, *rows)
+        key = (gradients, structure, *rows)
         if key not in self._programs:
             with torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 examples = [
@@ -48,28 +53,32 @@ class _Programs:
 class FusedFunction:
     """`function` treats each row on its own, and reads no tensors but arguments and `constants`.
 
-    The first argument is [*rows, W], and the others and the results start with the same axes.
-    Results are float32. Inside another fused function, it becomes part of that one.
+    Arguments and results are tensors, or tuples or dictionaries of them. All start with the same
+    `row_axes`: by default, all axes of the first but its last. Results are float32.
+    Inside another fused function, it becomes part of that one.
     """
 
-    def __init__(self, function: Callable[..., Any], constants: Tensors, threads: int) -> None:
-        self._function, self._programs = function, _Programs(constants, threads, recurrent=False)
-        self._single = False
+    def __init__(
+        self, function: Callable[..., Any], constants: Tensors, threads: int, row_axes: int = -1
+    ) -> None:
+        self._function, self._row_axes = function, row_axes
+        self._programs = _Programs(constants, threads, recurrent=False)
+        self._structures: dict[TreeSpec, TreeSpec] = {}  # Of the results, by the arguments'.
 
-    def __call__(self, *inputs: Tensor) -> Any:
-        leading = inputs[0].shape[:-1]
-        axes = len(leading)
+    def __call__(self, *arguments: Any) -> Any:
+        inputs, structure = tree_flatten(arguments)
+        leading = inputs[0].shape[: self._row_axes]
         if _suit(inputs, leading):
-            rows = [(x.shape[axes:], x.dtype, x.requires_grad) for x in inputs]
-            if program := self._programs.find(self._as_tuple, rows):
-                results = program(leading, *inputs)
-                return results[0] if self._single else results
-        return self._function(*inputs)
+            rows = [(x.shape[len(leading) :], x.dtype, x.requires_grad) for x in inputs]
+            if program := self._programs.find(partial(self._flat, structure), rows, structure):
+                return self._structures[structure].unflatten(program(leading, *inputs))
+        return self._function(*arguments)
 
-    def _as_tuple(self, *inputs: Tensor) -> Tensors:
-        result = self._function(*inputs)
-        self._single = isinstance(result, Tensor)
-        return (result,) if self._single else result
+    def _flat(self, structure: TreeSpec, *inputs: Tensor) -> Tensors:
+        results, self._structures[structure] = tree_flatten(
+            self._function(*structure.unflatten(inputs))
+        )
+        return results
 
 
 class FusedRecurrence:

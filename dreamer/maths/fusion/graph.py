@@ -54,6 +54,11 @@ class Columns:
     def shape(self) -> tuple[int, ...]:
         return self.entries.shape
 
+    @property
+    def value(self) -> int:
+        """Which operation's result holds the first column."""
+        return int(self.graph.value_of(self.numbers[0]))
+
     def __len__(self) -> int:
         return self.entries.size
 
@@ -106,7 +111,7 @@ class Graph:
     def add(self, operation: str, width: int, *inputs: Columns, **details: Any) -> Columns:
         """Append an operation, and return its `width` new columns."""
         adjacent = tuple(map(self.side_by_side, inputs))
-        out = self._new_value(width)
+        out = self.new_value(width)
         if width:
             self.nodes.append(Node(operation, out, adjacent, **details))
         return out
@@ -126,7 +131,10 @@ class Graph:
     def value_of(self, numbers: Any) -> Any:
         return np.searchsorted(self.starts, numbers, side="right") - 1
 
-    def _new_value(self, width: int) -> Columns:
+    def width(self, value: int) -> int:
+        return self.starts[value + 1] - self.starts[value] - 1
+
+    def new_value(self, width: int) -> Columns:
         start = self.starts[-1]
         self.starts.append(start + width + 1)  # With the gap, neighbours are of the same value.
         return Columns(self, 2 * np.arange(start, start + width) + 1)
@@ -139,7 +147,7 @@ class Graph:
         columns, numbers = columns.reshape(len(columns)), columns.numbers
         if (np.diff(numbers) == 1).all():
             return columns
-        copy = self._new_value(len(columns))
+        copy = self.new_value(len(columns))
         changes = np.flatnonzero(np.diff(self.value_of(numbers))) + 1
         for start, end in pairwise([0, *changes, len(columns)]):
             low, high = numbers[start:end].min(), numbers[start:end].max()

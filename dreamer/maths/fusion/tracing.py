@@ -60,6 +60,12 @@ def _unary(operation: str, x: Columns, **options: Any) -> Columns:
     return _only(usual, usual | options, x.map(operation))
 
 
+def _cross_entropy(logit: Columns, label: Columns, **options: Any) -> Columns:
+    given = {name: value for name, value in options.items() if value is not None}
+    loss = (1 - label) * logit + (-logit).map("softplus")
+    return _only({"reduction": "none"}, given, loss)
+
+
 UNARY = ("abs", "sign", "sqrt", "exp", "log", "log1p", "tanh", "sigmoid", "silu", "elu", "softplus")
 # By torch's name, with as much of its signature as is supported.
 RULES: dict[str, Callable[..., Columns]] = {name: partial(_unary, name) for name in UNARY} | {
@@ -76,6 +82,8 @@ RULES: dict[str, Callable[..., Columns]] = {name: partial(_unary, name) for name
     "__eq__": lambda a, b: a.map("equal", b),
     "clamp": lambda a, min=-math.inf, max=math.inf: a.map("clamp", x=float(min), y=float(max)),
     "masked_fill": lambda a, mask, value: _only(0, value, a.map("keep_where", 1 - mask)),
+    "__invert__": lambda a: a.map("equal", 0),
+    "binary_cross_entropy_with_logits": _cross_entropy,
     "sum": _sum,
     "argmax": partial(_best, "argmax"),
     "softmax": _softmax,
@@ -122,6 +130,8 @@ class Tracer(TorchFunctionMode):
         if not any(name in names for names in supported) or "out" in kwargs:
             raise Untraceable(name)
         result = func(*args, **kwargs)
+        if name == "__invert__" and result.dtype != torch.bool:
+            raise Untraceable("a bitwise operation")
         if name in FACTORIES:
             self._graph.constants.append(result.float().contiguous())
             self.bind(result, self.columns(self._graph.constants[-1]))
