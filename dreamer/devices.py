@@ -150,6 +150,11 @@ def learner_threads(workers: int) -> int:
     return max(1, min(_cores_per_rank() - workers, 8))
 
 
+def kernel_threads() -> int:
+    """The CPU kernels never wait for a thread that has not begun, so they may share every core."""
+    return max(1, min(_cores_per_rank(), 8))
+
+
 def configure_process(threads: int) -> None:
     """Set this process up for many small, short-lived tensors."""
     torch.set_num_threads(threads)

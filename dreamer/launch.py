@@ -16,10 +16,11 @@ from dreamer.devices import (
     choose_placement,
     choose_workers,
     configure_process,
+    kernel_threads,
     learner_threads,
 )
 from dreamer.envs.probe import probe_environment
-from dreamer.learning.compilation import CompileSchedule
+from dreamer.learning.compilation import CompileSchedule, resolve_mode
 from dreamer.learning.learner import Learner
 from dreamer.learning.pipeline import make_pipeline
 from dreamer.learning.ranks import Ranks
@@ -64,6 +65,7 @@ class Launch:
     ) -> None:
         self.stop, self.launched_at, self.stack = stop, launched_at, stack
         self.placement = _place(config)
+        self._compile = resolve_mode(config.compile, self.placement.device)
         self.config = _with_workers(config, self.placement)
         self._asked = config  # What is stored, so that a resume on another machine chooses anew.
         configure_process(config.threads or learner_threads(self.config.collector.worker_count))
@@ -104,7 +106,7 @@ class Launch:
             snapshots.restore(checkpoint)
         monitor, timers = self._make_monitor(counters, checkpoint, directory, wandb_mode), Timers()
         pipeline = make_pipeline(learner, timers)
-        schedule = CompileSchedule(learner, config.compile)
+        schedule = CompileSchedule(learner, self._compile, config.threads or kernel_threads())
         reports = trace = None
         if ranks.leads:
             reports = self._own(

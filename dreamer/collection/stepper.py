@@ -14,6 +14,7 @@ from dreamer.config import Config
 from dreamer.envs.codec import Codec, SpaceError, pick
 from dreamer.envs.protocol import Environment, make_environment
 from dreamer.errors import DreamerError
+from dreamer.maths.fusion.build import build_problem
 from dreamer.models.acting import Acting, Behaviour
 from dreamer.models.agent import Controller
 from dreamer.profiling import Timers, Trace
@@ -65,7 +66,8 @@ class Stepper:
     ) -> None:
         policy_seed, *env_seeds = np.random.SeedSequence(seed).generate_state(envs + 1).tolist()
         self.lanes = [Lane(make_environment(config.env, env_seed)) for env_seed in env_seeds]
-        self.acting = Acting(Controller(config.model, spaces, device), envs, policy_seed)
+        fused = config.compile != "false" and device.type == "cpu" and not build_problem()
+        self.acting = Acting(Controller(config.model, spaces, device), envs, policy_seed, fused)
         self.version = -1
         self._codec = Codec(spaces)
         self._actions: Any = None

@@ -6,13 +6,25 @@ from typing import Any
 import torch
 
 from dreamer.errors import DreamerError
-from dreamer.learning.execution import Compiled, Plain
+from dreamer.learning.execution import Compiled, Fused, Plain
 from dreamer.learning.learner import Learner
+from dreamer.maths.fusion.build import build_problem
 
 log = logging.getLogger(__name__)
 
 # On a GPU, compiling takes a minute or two, and saves a few milliseconds of each update.
 WORTH_COMPILING_UPDATES = 10_000
+
+
+def resolve_mode(mode: str, device: torch.device) -> str:
+    """Build the kernels for a CPU. If that fails, `auto` becomes `false`, and `true` an error."""
+    if mode == "false" or device.type != "cpu" or not (problem := build_problem()):
+        return mode
+    fix = "They need g++ or clang++ (apt-get install g++, or set CXX), and a writable cache folder"
+    if mode == "true":
+        raise DreamerError(f"Cannot build the CPU kernels: {problem}. {fix}; or use compile=auto.")
+    log.warning("Training in plain torch, without the fast CPU kernels: %s. %s.", problem, fix)
+    return "false"
 
 
 def compile_learner(learner: Learner, backend: Any = "inductor") -> None:
@@ -31,9 +43,12 @@ def compile_learner(learner: Learner, backend: Any = "inductor") -> None:
 class CompileSchedule:
     """Decides once, before the first update, so that no result depends on the clock."""
 
-    def __init__(self, learner: Learner, mode: str) -> None:
+    def __init__(self, learner: Learner, mode: str, kernel_threads: int = 1) -> None:
         self._learner, self._mode = learner, mode
         self.settled = mode == "false"
+        if not self.settled and learner.placement.device.type == "cpu":
+            learner.execute_with(Fused(kernel_threads))
+            self.settled = True
 
     def advance(self, updates_left: float) -> None:
         """Call before each update."""

@@ -1,12 +1,15 @@
 """Acting in a batch of environments, carrying the state from step to step."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from dreamer.models.agent import Controller
+from dreamer.models.fused import fused_rowwise
+from dreamer.models.rssm import State
 
 # `explore` collects; `mode`, `sample` and `likeliest` evaluate; the last two ignore observations.
 Behaviour = Literal["explore", "mode", "sample", "likeliest", "random", "constant"]
@@ -14,9 +17,30 @@ Behaviour = Literal["explore", "mode", "sample", "likeliest", "random", "constan
 LIKELIEST_OF = 100
 
 
+def decide(
+    controller: Controller,
+    state: State,
+    last_action: Tensor,
+    observation: dict[str, Tensor],
+    is_first: Tensor,
+    latent_noise: Tensor,
+    action_noise: Tensor,
+) -> tuple[State, Tensor]:
+    """The state after `observation`, and an action there. All are [N, ...]."""
+    embedding = controller.encoder(observation)
+    state, _ = controller.rssm.observe(state, last_action, embedding, is_first, latent_noise)
+    return state, controller.actor.sample(state.features(), action_noise)
+
+
 class Acting:
-    def __init__(self, controller: Controller, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, controller: Controller, batch_size: int, seed: int, fused: bool = False
+    ) -> None:
+        """With `fused` it acts through the CPU kernels."""
         self.controller = controller
+        self._decide = (
+            fused_rowwise(decide, [controller], 1) if fused else partial(decide, controller)
+        )
         self.state = controller.rssm.initial(batch_size)
         self.device = self.state.h.device
         self._action = self.state.h.new_zeros(batch_size, controller.actor.size)
@@ -27,7 +51,7 @@ class Acting:
         self, observation: Mapping[str, Tensor], is_first: Tensor, behaviour: Behaviour
     ) -> Tensor:
         """Observations [N, ...] and reset flags [N] -> actions [N, A]. Updates `state`."""
-        encoder, rssm, actor = self.controller.encoder, self.controller.rssm, self.controller.actor
+        rssm, actor = self.controller.rssm, self.controller.actor
         batch, generator = (len(is_first),), self._generator
         if behaviour in ("mode", "constant"):
             action_noise = torch.zeros_like(self._action)
@@ -42,15 +66,12 @@ class Acting:
             if behaviour == "mode"
             else rssm.latent.noise(batch, generator)
         )
-        embedding = encoder({key: value.to(self.device) for key, value in observation.items()})
-        self.state, _ = rssm.observe(
-            self.state, self._action, embedding, is_first.to(self.device), noise
+        observation = {key: value.to(self.device) for key, value in observation.items()}
+        self.state, self._action = self._decide(
+            self.state, self._action, observation, is_first.to(self.device), noise, action_noise
         )
-        features = self.state.features()
         if behaviour == "likeliest":
-            self._action = self._likeliest(features)
-        else:
-            self._action = actor.sample(features, action_noise)
+            self._action = self._likeliest(self.state.features())
         if behaviour == "explore":
             self._action = actor.explore(self._action, generator)
         return self._action

@@ -54,11 +54,11 @@ def _fused(module: M, threads: int) -> M:
         if type(view) in BLOCKS:
             fuse_forward(view)
         if type(view) is TwoHotHead:
-            view.mean = FusedFunction(view.mean, [view.bins], threads)  # type: ignore[method-assign]
+            view.mean = FusedFunction(view.mean, [view.bins], threads)  # type: ignore[assignment]
         if type(view) is RSSM:
             fuse_forward(view.prior)
             view.latent = copy.copy(view.latent)
-            view.latent.kl = FusedFunction(view.latent.kl, [], threads)  # type: ignore[method-assign]
+            view.latent.kl = FusedFunction(view.latent.kl, [], threads)  # type: ignore[assignment]
         return view
 
     return view_of(module, change)

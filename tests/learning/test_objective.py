@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from support import RECIPES, awaken, make_learner, random_batch
 from torch.testing import assert_close
 
-from dreamer.learning.behaviour import appraise
+from dreamer.learning.behaviour import appraise, predict
 from dreamer.learning.world import read_window
 from dreamer.models.rssm import State
 
@@ -114,7 +114,7 @@ def test_weights_start_with_the_first_continuation_and_discount_once(recipe, c):
     output.weight.data.zero_()
     output.bias.data.fill_(torch.tensor(0.9).logit())
     features = torch.randn(3, 1, agent.rssm.feature_size)
-    weight = appraise(agent, agent, learner.config, features[0], features[1:]).weight
+    weight = appraise(agent, learner.config, predict(agent, agent, learner.config, features)).weight
     assert weight.flatten().tolist() == pytest.approx([c, c * c])
 
 

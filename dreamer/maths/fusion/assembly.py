@@ -44,7 +44,7 @@ class Assembly:
         ]
 
     def new_tape(self, steps: int, rows: int, threads: int) -> Tensor:
-        """[tiles, steps, columns, rows of a tile]. Wide tiles are faster, if each thread has one."""
+        """[tiles, steps, columns, rows of a tile]. Wide ones are faster, if each thread has one."""
         tile = self._lanes * (2 if rows > self._lanes * threads else 1)
         return torch.empty(-(-rows // tile), steps, self._tape_columns, tile, dtype=torch.float32)
 

@@ -24,12 +24,18 @@ class BuildError(Exception):
 
 @cache
 def kernels() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL(str(built_library()))
-    except OSError as error:
-        raise BuildError(str(error)) from None
+    library = ctypes.CDLL(str(built_library()))
     library.operations.restype = ctypes.c_char_p
     return library
+
+
+def build_problem() -> str | None:
+    """Why there are no kernels, in one line; None if there are."""
+    try:
+        kernels()
+    except (BuildError, OSError) as error:
+        return str(error)
+    return None
 
 
 def built_library() -> Path:

@@ -1,15 +1,15 @@
 """Extends a graph with its backward pass."""
 
 from collections.abc import Callable
-from itertools import accumulate
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dreamer.maths.fusion.graph import Columns, Graph, Node, Place, Untraceable
 
 NONE = -1
-PARAMETER_GRADIENTS = "parameter gradients"  # One flat tensor, in the order of the constants.
+PARAMETER_GRADIENTS = "parameter gradients"  # One flat tensor, in the order of `parameters`.
 
 # (gradient of the result, result, *operands) -> the operands' gradients
 ELEMENTWISE: dict[str, Callable[..., tuple[Columns, ...]]] = {
@@ -45,9 +45,8 @@ class Backward:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._forward = graph, list(graph.nodes)
         self._gradients = np.full(graph.starts[-1], NONE)
-        sizes = [tensor.numel() * tensor.requires_grad for tensor in graph.constants]
-        self._offsets = [0, *accumulate(sizes)]
-        self._written = torch.zeros(self._offsets[-1], dtype=torch.bool)
+        self.parameters: list[Tensor] = []  # Those that get a gradient.
+        self._written: dict[int, tuple[int, Tensor]] = {}  # Each one's offset, and a mask.
 
     def add(self, target: Columns, gradient: Columns) -> None:
         new = gradient.entries.ravel()
@@ -115,18 +114,21 @@ class Backward:
         if place is None:
             return
         assert isinstance(place.tensor, int)
-        if not self._graph.constants[place.tensor].requires_grad:
+        parameter = self._graph.constants[place.tensor]
+        if not parameter.requires_grad:
             return
-        target = place._replace(
-            tensor=PARAMETER_GRADIENTS, offset=self._offsets[place.tensor] + place.offset
-        )
+        if place.tensor not in self._written:
+            start = sum(each.numel() for each in self.parameters)
+            self._written[place.tensor] = start, torch.zeros(parameter.numel(), dtype=torch.bool)
+            self.parameters.append(parameter)
+        start, mask = self._written[place.tensor]
         inputs = (first,) if second is None else (first, second)
-        written = self._written.as_strided(
-            [len(each) for each in inputs], (place.out_stride, 1)[: len(inputs)], target.offset
-        )
+        strides = (place.out_stride, 1)[: len(inputs)]
+        written = mask.as_strided([len(each) for each in inputs], strides, place.offset)
         if written.any() or place.in_stride != 1:
             raise Untraceable("a parameter that is used twice, or with gaps")
         written.fill_(True)
+        target = place._replace(tensor=PARAMETER_GRADIENTS, offset=start + place.offset)
         self._graph.emit("total" if second is None else "outer_total", target, *inputs)
 
     def _index(self, node: Node) -> np.ndarray:

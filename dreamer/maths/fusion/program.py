@@ -31,7 +31,6 @@ class Program:
         threads: int,
     ) -> None:
         self._recurrent, self._threads = recurrent, threads
-        self._parameters = [tensor for tensor in constants if tensor.requires_grad]
         graph = Graph(list(constants))
         tracer = Tracer(graph)
         for i, x in enumerate(examples):
@@ -52,7 +51,7 @@ class Program:
         for i, x in enumerate(examples):
             if x.requires_grad:
                 graph.emit("write", Place(f"input {i}"), backward.of(tracer.columns(x)))
-        self._assembly = Assembly(graph, forward_nodes)
+        self._assembly, self._parameters = Assembly(graph, forward_nodes), backward.parameters
 
     def __call__(self, leading: torch.Size, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Inputs and results start with the axes `leading`: [T, N] for a recurrence, whose first

@@ -15,7 +15,9 @@ CHEAP = {"fill", "constant", "gather", "affine", "add", "sub", "mul", "keep_wher
 
 def passes(graph: Graph, forward_nodes: int) -> tuple[list[Node], list[Node], list[Node]]:
     """The forward pass, the backward pass, and the sums over rows that follow it."""
-    forward, later = _without_repeats(graph, graph.nodes[:forward_nodes], graph.nodes[forward_nodes:])
+    forward, later = _without_repeats(
+        graph, graph.nodes[:forward_nodes], graph.nodes[forward_nodes:]
+    )
     later = _needed(later, set())
     totals = [node for node in later if node.operation in TOTALS]
     backward = [node for node in later if node.operation not in TOTALS]

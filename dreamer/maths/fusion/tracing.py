@@ -176,9 +176,9 @@ class Tracer(TorchFunctionMode):
     def _constant(self, tensor: Tensor) -> int:
         """The index of the constant of which `tensor` is a view."""
         for index, whole in enumerate(self._graph.constants):
-            if whole is tensor or whole is tensor._base:
-                if whole.dtype == torch.float32 and whole.is_contiguous():
-                    return index
+            usable = whole.dtype == torch.float32 and whole.is_contiguous()
+            if usable and (whole is tensor or whole is tensor._base):
+                return index
         raise Untraceable("a tensor that is no argument, and no float32 parameter or buffer")
 
     def _place(self, tensor: Tensor | None) -> Place | None:
