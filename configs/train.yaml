@@ -4,6 +4,7 @@ defaults:
   - collector: process
   - recipe: fast
   - env: walker
+  - experiment: null   # a file of your own, which may set any group or key
 
 frames: 200_000        # simulator steps to train for
 seed: 0

@@ -1,7 +1,9 @@
 """Turn plain data, as people type it, into typed dataclasses."""
 
 import dataclasses
+import functools
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -53,6 +55,29 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{name}"] = value
     return flat
+
+
+@functools.cache
+def leaf_types(kind: type) -> dict[str, Any]:
+    """The type of each dotted key of dataclass `kind`, without its range or `| None`."""
+    found: dict[str, Any] = {}
+    for name, hint in typing.get_type_hints(kind).items():
+        if typing.get_origin(hint) in (typing.Union, types.UnionType):
+            hint = typing.get_args(hint)[0]
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            found |= {f"{name}.{key}": leaf for key, leaf in leaf_types(hint).items()}
+        else:
+            found[name] = hint
+    return found
+
+
+def check_unambiguous(key: str, typed: str) -> None:
+    """For a whole number. In much of the world, 200.000 is two hundred thousand."""
+    if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", typed):
+        raise DreamerError(
+            f"{key}={typed} is ambiguous. Write {typed.replace('.', '_')} for thousands, "
+            "or a whole number without a point."
+        )
 
 
 def _convert(hint: Any, value: Any, key: str) -> Any:

@@ -1,5 +1,6 @@
 """Train an agent. Training into an existing run_dir resumes that run."""
 
+import argparse
 import dataclasses
 import logging
 import signal
@@ -7,11 +8,15 @@ import time
 
 import psutil
 import yaml
+from hydra.types import RunMode
 
-from dreamer.cli.command import make_parser, run_command
+from dreamer.cli.command import make_parser, read_arguments, run_command
+from dreamer.cli.composition import Composer, explained
+from dreamer.cli.jobs import serve_job
 from dreamer.cli.reaper import end_descendants_at_exit
 from dreamer.cli.sweeps import run_sweep
-from dreamer.cli.training import load_config
+from dreamer.cli.training import settle
+from dreamer.config import Config
 from dreamer.processes import lasting_imports
 from dreamer.signals import Interrupted, StopSignal
 from dreamer.streams import shield_output
@@ -19,34 +24,62 @@ from dreamer.streams import shield_output
 
 def main() -> int:
     launched_at = time.monotonic() - sum(psutil.Process().cpu_times()[:2])  # Imports came first.
-    parser = make_parser("train", __doc__)
-    parser.add_argument(
-        "-m", "--multirun", action="store_true", help="one run for each of key=a,b,c"
-    )
-    parser.add_argument(
-        "-cd",
-        "--config-dir",
-        action="append",
-        default=[],
-        help="holds your own env/ and recipe/ files",
-    )
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings and exit")
-    arguments = parser.parse_intermixed_args()
-    if arguments.cfg and not arguments.multirun:
-        logging.disable(logging.INFO)  # The output is YAML and nothing else.
-        config = load_config(arguments.overrides, arguments.config_dir)
-        print(yaml.safe_dump(dataclasses.asdict(config), sort_keys=False))
-        return 0
+    arguments = read_arguments(_make_parser())
+    if arguments.job:
+        return serve_job(arguments.job, lambda config, stop: _train(config, stop, launched_at))
+    composer = Composer(Config, arguments.config_name, arguments.overrides, arguments.config_dir)
+    if arguments.cfg or arguments.info:
+        return _show(composer, arguments.cfg, arguments.info)
     shield_output()
-    if arguments.multirun:
-        return run_sweep(arguments.overrides, arguments.config_dir)
-
+    composed = composer.compose()
+    if arguments.multirun or composed.hydra.mode == RunMode.MULTIRUN:
+        return run_sweep(composer, composed)
+    composer.refuse_sweeps()
     stop = StopSignal()
     stop.install()
-    config = load_config(arguments.overrides, arguments.config_dir)
+    return composer.run(composed, lambda job: _train(settle(job), stop, launched_at))
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = make_parser("train", __doc__)
+    add = parser.add_argument
+    add("-m", "--multirun", action="store_true", help="one run for each of key=a,b,c")
+    add(
+        *("-cd", "--config-dir", "-cp", "--config-path"),
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="holds your own files, and env/, recipe/ or experiment/ folders",
+    )
+    add("-cn", "--config-name", default="train", metavar="NAME", help="a file in place of train")
+    add("-c", "--cfg", choices=["job", "hydra"], help="print the settings and exit")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # `--cfg job` always does.
+    add(
+        *("-i", "--info"),
+        choices=["defaults", "defaults-tree", "plugins", "searchpath"],
+        help="print what Hydra composes from, and exit",
+    )
+    add("--job", type=int, help=argparse.SUPPRESS)  # A sweep's connection to one of its runs.
+    return parser
+
+
+def _show(composer: Composer, cfg: str | None, info: str | None) -> int:
+    if cfg == "job":
+        logging.disable(logging.INFO)  # The output is YAML and nothing else.
+        print(yaml.safe_dump(dataclasses.asdict(settle(composer.compose_one())), sort_keys=False))
+        return 0
+    with explained():
+        if info:
+            composer.hydra.show_info(info, composer.name, composer.overrides)
+        else:
+            composer.hydra.show_cfg(composer.name, composer.overrides, "hydra", None)
+    return 0
+
+
+def _train(config: Config, stop: StopSignal, launched_at: float) -> int:
     end_descendants_at_exit()
     with lasting_imports():
-        from dreamer.launch import train  # After the checks above, which need not wait for torch.
+        from dreamer.launch import train  # After the settings, which need not wait for torch.
 
     try:
         return 0 if train(config, stop, launched_at) else 128 + (stop.number or signal.SIGTERM)

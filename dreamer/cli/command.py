@@ -13,7 +13,7 @@ from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
-from dreamer.cli.composition import CONFIGS, compose_settings
+from dreamer.cli.composition import CONFIGS, Composer, resolve
 from dreamer.errors import DreamerError, explain
 from dreamer.schema import parse
 
@@ -46,8 +46,18 @@ def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
 
 def read_settings(kind: type[T], name: str, description: str | None) -> T:
     """The settings of a command whose defaults are in `configs/<name>.yaml`."""
-    return parse(
-        kind, compose_settings(name, make_parser(name, description).parse_args().overrides)
+    typed = read_arguments(make_parser(name, description)).overrides
+    return parse(kind, resolve(Composer(kind, name, typed).compose_one()))
+
+
+def read_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """`--key=value`, which a wandb agent passes, is `key=value` unless it names an option."""
+    options = parser._option_string_actions
+    return parser.parse_intermixed_args(
+        [
+            word.removeprefix("--") if "=" in word and word.split("=")[0] not in options else word
+            for word in sys.argv[1:]
+        ]
     )
 
 

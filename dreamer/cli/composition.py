@@ -1,133 +1,168 @@
-"""Compose Hydra overrides and YAML files into plain data, with one-line errors."""
+"""Hydra, set up for a command, with our checks for typos and errors of one line."""
 
-import re
-import shutil
-import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_dir
+from hydra import version
+
+# The public entry points read sys.argv, keep global state, and cannot put a folder first.
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobStatus, run_job
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from dreamer.cli.files import Folder
+from dreamer.cli.overrides import parse_override, spell_value, split_override
 from dreamer.config import FAST_SIZES, SIZE_FACTORS
 from dreamer.errors import DreamerError, suggest, user_path
-from dreamer.schema import flatten
+from dreamer.schema import leaf_types
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package; a checkout keeps them beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-GROUPS = ("env", "recipe", "collector")
-# Values that are text, whatever Hydra's grammar would make of them.
-TEXT_KEYS = (
-    "run_dir",
-    "out",
-    "reference",
-    "env.id",
-    "collector.address",
-    "wandb.project",
-    "wandb.group",
-)
+GROUPS = ("env", "recipe", "collector", "experiment")  # Those that train.yaml lists.
+PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
+NO_COPIES = "hydra.output_subdir=null"  # Of the settings, in .hydra/. A run has its config.yaml.
 RESOLVER_PREFIX = "DreamerError raised while resolving interpolation: "
 
 
-def split_override(override: str) -> tuple[str, str]:
-    key, equals, value = override.partition("=")
-    if not equals:
-        raise DreamerError(f"'{override}' is not an override; write key=value.")
-    return key.strip().lstrip("+"), value.strip()
+class Composer:
+    """Composes file `name` for the dataclass `kind`. Files in `folders` go before the built-in."""
 
+    def __init__(
+        self, kind: type, name: str, typed: Sequence[str], folders: Sequence[str] = ()
+    ) -> None:
+        version.setbase("1.3")
+        Plugins.instance().register(Folder)
+        search_path = create_config_search_path(None)
+        for folder in (CONFIGS, *map(user_path, folders)):
+            if not folder.is_dir():
+                raise DreamerError(f"--config-dir {folder} is not a directory.")
+            search_path.prepend("dreamer", f"{Folder.scheme()}://{folder.absolute()}")
+        self.name, self.hydra = name, Hydra("train", ConfigLoaderImpl(search_path))
+        self._types = leaf_types(kind)
+        self._search = [o for o in typed if split_override(o)[0] == "hydra.searchpath"]
+        with explained():
+            self.overrides = [NO_COPIES, *map(self.spell, typed)]
 
-def compose_settings(
-    name: str, overrides: Sequence[str], config_dirs: Sequence[str] = ()
-) -> dict[str, Any]:
-    """The settings of command `name`. Files in `config_dirs` add to the built-in ones."""
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Hydra warns when a file leaves `_self_` implicit.
-        merged = Path(folder)
-        shutil.copytree(CONFIGS, merged, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        for directory in config_dirs:
-            _add_user_files(user_path(directory), merged)
-        prepared = [_prepare(override, merged) for override in overrides]
-        groups = [override for override in prepared if split_override(override)[0] in GROUPS]
-        try:
-            with initialize_config_dir(folder, version_base="1.3"):
-                _refuse_unknown_keys(overrides, OmegaConf.to_container(compose(name, groups)))
-                settings: Any = OmegaConf.to_container(compose(name, prepared), resolve=True)
-        except (HydraException, OmegaConfBaseException) as error:
-            cause = str(error.__cause__ or error).splitlines()[0]
-            raise DreamerError(cause.removeprefix(RESOLVER_PREFIX)) from None
-    return settings
+    def compose(self, overrides: Sequence[str] | None = None) -> DictConfig:
+        """With Hydra's own section. Swept keys keep their defaults."""
+        overrides = list(self.overrides if overrides is None else overrides)
+        with explained():
+            fixed = [o for o in overrides if not parse_override(o).is_sweep_override()]
+            return self.hydra.compose_config(self.name, fixed, RunMode.RUN)
 
+    def compose_one(self) -> DictConfig:
+        self.refuse_sweeps()
+        return self.compose()
 
-def read_yaml(path: Path) -> str:
-    """The text of a YAML file, however an editor encoded it, once it is known to parse."""
-    data = path.read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
-    try:
-        if not isinstance(yaml.safe_load(text), dict):
-            raise DreamerError(f"{path} must hold 'key: value' lines.")
-        OmegaConf.create(text)  # Also refuses a key that is given twice.
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise DreamerError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    return text
+    def refuse_sweeps(self) -> None:
+        for override in map(parse_override, self.overrides):
+            if override.is_sweep_override():
+                raise DreamerError(
+                    f"{str(override.input_line).lstrip('+')} lists several values. "
+                    "Add -m to run each, or write one without commas."
+                )
 
+    def run(self, composed: DictConfig, task: Callable[[DictConfig], int]) -> int:
+        """As one job of Hydra's, so that `hydra.job.*` and callbacks apply."""
+        with explained():
+            callbacks = Callbacks(composed)
+        context = HydraContext(self.hydra.config_loader, callbacks)
+        callbacks.on_run_start(config=composed, config_name=self.name)
+        job = run_job(task, composed, "hydra.run.dir", None, context)
+        callbacks.on_run_end(config=composed, config_name=self.name, job_return=job)
+        if job.status == JobStatus.FAILED:
+            raise job._return_value  # `return_value` would print every override first.
+        return int(job.return_value)
 
-def _add_user_files(directory: Path, merged: Path) -> None:
-    if not directory.is_dir():
-        raise DreamerError(f"--config-dir {directory} is not a directory.")
-    for group in GROUPS:
-        # Not `glob`, to which a folder that may not be read is an empty one.
-        paths = (directory / group).iterdir() if (directory / group).is_dir() else ()
-        for path in sorted(path for path in paths if path.match("[!.]*.y*ml")):
-            text = read_yaml(path)
-            if group == "recipe":  # A recipe sets keys anywhere, with or without Hydra's header.
-                text = f"# @package _global_\n{text}"
-            (merged / group / f"{path.stem}.yaml").write_text(text, encoding="utf-8")
-
-
-def _prepare(override: str, merged: Path) -> str:
-    key, value = split_override(override)
-    if key in GROUPS:
-        choices = {path.stem.lower(): path.stem for path in (merged / key).glob("*.yaml")}
-        if value.lower() not in choices:
-            raise DreamerError(f"{key} cannot be '{value}'. {suggest(value, choices.values())}")
-        return f"{key}={choices[value.lower()]}"
-    if key in TEXT_KEYS and value != "null":
-        value = _quoted(value)
-    elif key == "runs":
-        paths = (_quoted(path.strip()) for path in value.strip("[]").split(",") if path)
-        value = f"[{','.join(paths)}]"
-    elif re.fullmatch(r"[^\[{('\"]*,.*", value):
-        raise DreamerError(
-            f"{key}={value} lists several values. Add -m to run each, or write one without commas."
-        )
-    return f"++{key}={value}"
-
-
-def _quoted(text: str) -> str:
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        return text
-    return "'" + text.replace("'", "\\'") + "'"
-
-
-def _refuse_unknown_keys(overrides: Sequence[str], defaults: Any) -> None:
-    known = set()
-    for parts in (key.split(".") for key in flatten(defaults)):
-        known |= {".".join(parts[: depth + 1]) for depth in range(len(parts))}
-    for key, _ in map(split_override, overrides):
+    def spell(self, override: str) -> str:
+        """In Hydra's grammar. A key or a choice that does not exist is refused."""
+        key, value = split_override(override)
+        plus = override.strip().partition(key)[0]
+        if key.startswith("hydra.sweeper.params"):  # OmegaConf fails on adding to it.
+            raise DreamerError(f"Set {key} in a file, or type the sweep itself, as in seed=0,1.")
+        if (key in GROUPS or key not in self._types) and (options := self._options(key)):
+            plus = "" if key in GROUPS else plus
+            return f"{plus}{key}={_choose(key, value, options)}"
+        if key.startswith("hydra."):
+            return f"{plus}{key}={spell_value(key, value, None)}"
+        known = {key.rsplit(".", cut)[0] for key in self._types for cut in range(4)}
         if key not in known and not key.startswith("env.kwargs."):
             hint = suggest(key, known, otherwise="List the keys with --help.")
+            if key == "experiment":
+                hint = "Give the folder that holds experiment/ with --config-dir."
             raise DreamerError(f"Unknown key '{key}'. {hint}")
+        spelled = f"{key}={spell_value(key, value, self._types.get(key))}"
+        # A file may lack the key. A swept one goes bare, as sweepers report it by that name.
+        bare = parse_override(spelled).is_sweep_override() and key in self._types
+        return spelled if bare else f"++{spelled}"
+
+    def _options(self, key: str) -> list[str]:
+        return self.hydra.config_loader.get_group_options(
+            key.partition("@")[0], config_name=self.name, overrides=self._search
+        )
+
+
+def _choose(key: str, value: str, options: list[str]) -> str:
+    if (key, value) == ("experiment", "null") or any(mark in value for mark in "([/"):
+        return value  # None, a list, a glob() or a file in a subfolder: Hydra's to judge.
+    by_lower, chosen = {option.lower(): option for option in options}, []
+    for choice in map(str.strip, value.split(",")):
+        if choice.lower() not in by_lower:
+            hint = suggest(choice, options)
+            if key in PLUGIN_GROUPS:
+                hint += " For joblib, submitit and Optuna: pip install 'dreamer[sweeps]'"
+            raise DreamerError(f"{key} cannot be '{choice}'. {hint}")
+        chosen.append(choice if choice in options else by_lower[choice.lower()])
+    return spell_value(key, ",".join(chosen), None)
+
+
+def resolve(composed: DictConfig) -> dict[str, Any]:
+    """Plain data, without Hydra's own section."""
+    with explained():
+        if "hydra" in composed:
+            HydraConfig.instance().set_config(composed)  # For ${hydra:...}.
+        keys = [str(key) for key in composed if key != "hydra"]
+        values = {key: composed[key] for key in keys}
+        return {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in values.items()
+        }
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*_self_")  # Hydra's, when a file leaves it implicit.
+        warnings.filterwarnings("error", "provider=hydra.searchpath")
+        try:
+            yield
+        except UserWarning as warning:
+            raise DreamerError(f"Check hydra.searchpath: {warning}") from None
+        except (yaml.YAMLError, UnicodeDecodeError) as error:
+            cause = " ".join(str(error).split())
+            raise DreamerError(f"A file in hydra.searchpath is not UTF-8 YAML: {cause}") from None
+        except (HydraException, OmegaConfBaseException) as error:
+            lines = str(error).strip().splitlines() or str(error.__cause__).splitlines()
+            if lines[0].startswith("Error") and error.__cause__:
+                lines[0] += f": {str(error.__cause__).splitlines()[0]}"
+            advice = [line for line in lines[1:] if line.startswith(("To ", "Did you mean"))]
+            message = " ".join([lines[0], *advice])
+            raise DreamerError(message.removeprefix(RESOLVER_PREFIX)) from None
 
 
 def _sized(width: int, *, _root_: Any) -> int:

@@ -1,14 +1,19 @@
 """The settings of a training run: typed, merged with a stored run's, and checked together."""
 
+import copy
 import dataclasses
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
 
-from dreamer.cli.composition import compose_settings, read_yaml, split_override
+from dreamer.cli.composition import CONFIGS, Composer, resolve
+from dreamer.cli.files import read_yaml
 from dreamer.cli.limits import check_limits
+from dreamer.cli.overrides import split_override
 from dreamer.config import GROUPS, Config
 from dreamer.errors import DreamerError, user_path
 from dreamer.runs.directory import CONFIG, MARKER, has_checkpoint
@@ -19,23 +24,46 @@ log = logging.getLogger(__name__)
 # `env=` covers the whole section, apart from the keys that a recipe decides.
 RECIPE_ENV_KEYS = ("action_repeat", "cheap_rendering")
 # Other keys take their defaults from these.
-SHAPING_KEYS = {"env", "env.obs", "recipe", "size"}
+SHAPING_KEYS = {"env", "env.obs", "recipe", "size", "experiment"}
+# YAML reads a bare `off` as false.
+WANDB_MODES = {"off": "disabled", "false": "disabled", "dryrun": "offline"}
 
 
 def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Config:
+    return settle(Composer(Config, "train", overrides, config_dirs).compose_one())
+
+
+def settle(composed: DictConfig, run_dir: str | None = None) -> Config:
     """In an existing run, the overrides apply to its stored settings instead of the defaults."""
-    settings = compose_settings("train", overrides, config_dirs)
-    keys = [split_override(override)[0] for override in overrides]
-    if "size" in keys and settings["size"]:
-        _check_size_matters(settings, overrides, config_dirs)
-    if settings["run_dir"] and (stored := _stored_settings(settings["run_dir"], keys)):
-        for key in keys:
-            _copy_key(key, settings, stored)
-        _say_what_is_kept(stored, settings, keys, bool(config_dirs))
+    settings, hydra = resolve(composed), HydraConfig.get()
+    keys = [split_override(override)[0] for override in hydra.overrides.task]
+    if not run_dir and settings.get("run_dir") is None and hydra.run.dir != ".":
+        run_dir = os.path.join(hydra.runtime.cwd, hydra.run.dir)
+    settings["run_dir"] = run_dir or settings.get("run_dir")
+    own_files = hydra.searchpath or any(
+        source.provider == "dreamer" and source.path != str(CONFIGS)
+        for source in hydra.runtime.config_sources
+    )
+    if stored := settings["run_dir"] and _stored_settings(settings["run_dir"], keys):
+        for key in ("run_dir", *keys):
+            if key.partition(".")[0] in stored:  # Others choose files.
+                _copy_key(key, settings, stored)
+        _say_what_is_kept(stored, settings, keys, bool(own_files))
         settings = stored
+    elif "size" in keys and settings["size"]:
+        _check_size_matters(composed)
+    return _checked(settings)
+
+
+def _checked(settings: dict[str, Any]) -> Config:
+    if isinstance(wandb := settings.get("wandb"), dict) and "mode" in wandb:
+        wandb["mode"] = WANDB_MODES.get(str(wandb["mode"]).lower(), wandb["mode"])
     # Names, unlike paths and Gymnasium ids, have no case.
-    for section, key in [(settings, "size"), *((settings["env"], k) for k in ("domain", "task"))]:
-        if isinstance(section.get(key), str):
+    for section, key in [
+        (settings, "size"),
+        *((settings.get("env"), k) for k in ("domain", "task")),
+    ]:
+        if isinstance(section, dict) and isinstance(section.get(key), str):
             section[key] = section[key].lower()
     config = parse(Config, settings)
     check_limits(config)
@@ -45,16 +73,12 @@ def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) 
     return config
 
 
-def _check_size_matters(
-    settings: dict[str, Any], overrides: Sequence[str], config_dirs: Sequence[str]
-) -> None:
+def _check_size_matters(composed: DictConfig) -> None:
     """A recipe file takes a size only by using it in its widths."""
-    if settings["run_dir"] and (user_path(settings["run_dir"]) / MARKER).exists():
-        return  # The stored recipe counts, and the checkpoint's check covers its size.
-    other = "12m" if str(settings["size"]).lower() == "1m" else "1m"
-    resized = compose_settings("train", [*overrides, f"size={other}"], config_dirs)
-    if resized | {"size": None} == settings | {"size": None}:
-        raise DreamerError(f"recipe={settings['recipe']} has one size only; drop size.")
+    resized = copy.deepcopy(composed)
+    resized.size = "12m" if str(composed.size).lower() == "1m" else "1m"
+    if resolve(resized) | {"size": None} == resolve(composed) | {"size": None}:
+        raise DreamerError(f"recipe={composed.recipe} has one size only; drop size.")
 
 
 def _stored_settings(run_dir: str, keys: list[str]) -> dict[str, Any] | None:
@@ -68,7 +92,9 @@ def _stored_settings(run_dir: str, keys: list[str]) -> dict[str, Any] | None:
 
         return dataclasses.asdict(load_newest(path).config)
     try:
-        return dataclasses.asdict(parse(Config, yaml.safe_load(read_yaml(path / CONFIG))))
+        return dataclasses.asdict(
+            parse(Config, OmegaConf.to_container(read_yaml(path / CONFIG)[1]))
+        )
     except DreamerError as error:
         cause = str(error) if str(path) in str(error) else f"In {path / CONFIG}: {error}"
         raise DreamerError(
@@ -86,7 +112,7 @@ def _say_what_is_kept(
         for key, value in flatten(composed).items()
         if str(value).lower() != str(kept.get(key)).lower() and value != kept.get(key)
     ]
-    line = f"The run keeps its {CONFIG}; edits to recipe files are not applied. "
+    line = f"The run keeps its {CONFIG}; edits to recipe and experiment files are not applied. "
     # Unless the command names its files, they are the defaults, and any run may differ from those.
     if differing and (own_files or "recipe" in keys):
         log.warning("%sTo apply one, type it: %s.", line, ", ".join(differing))

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 MARKER, LOCK, CONFIG = "run.json", "run.lock", "config.yaml"
 # What a fresh volume holds, or a launch that died before it wrote the marker.
 HARMLESS = {LOCK, f"{MARKER}.partial", "lost+found", ".DS_Store"}
+HARMLESS |= {"multirun.yaml", ".submitit", ".hydra", "train.log"}  # Hydra may be there first.
 
 
 def choose_path(config: Config) -> Path:

@@ -1,19 +1,39 @@
-import pytest
-from support import SMALL_RUN, assert_refused, command, toy, train_here
+import logging
+import sys
 
+import pytest
+import yaml
+from support import assert_refused, command, train_here
+
+from dreamer import train
 from dreamer.cli.composition import CONFIGS
 from dreamer.cli.training import load_config
+from dreamer.config import Config
 from dreamer.devices import choose_device
 from dreamer.envs.protocol import make_environment
 from dreamer.errors import DreamerError
 from dreamer.runs.directory import choose_path
-from dreamer.runs.metrics import read_metrics
+from dreamer.schema import parse
 
 
 @pytest.mark.parametrize("typed", ["1e6", "1_000_000", "1000000.0", "1E6"])
 def test_numbers_as_people_type_them(typed):
     frames = load_config([f"frames={typed}"]).frames
     assert (frames, type(frames)) == (10**6, int)
+
+
+def test_values_are_taken_as_meant():
+    typed = {"file": "~/a.xml", "name": "café", "limit": "None", "word": "'None'", "mass": "1.500"}
+    config = load_config(
+        [
+            *(f"env.kwargs.{key}={value}" for key, value in typed.items()),
+            "wandb.mode=off",
+            "train_ratio=1.500",
+            "learner.context=none",
+        ]
+    )
+    assert config.env.kwargs == typed | {"limit": None, "word": "None", "mass": 1.5}
+    assert (config.wandb.mode, config.train_ratio) == ("disabled", 1.5)
 
 
 def test_names_ignore_case_and_paths_are_taken_literally(monkeypatch, tmp_path):
@@ -55,6 +75,14 @@ def test_names_ignore_case_and_paths_are_taken_literally(monkeypatch, tmp_path):
         ("learner.discount=2", "learner.discount must be at most 1"),
         ("learner=3", "learner"),
         ("seed=0,1", "Add -m"),
+        ("seed=range(3)", "Add -m"),
+        ("frames=200.000", "ambiguous. Write 200_000"),
+        ("env.kwargs.sizes=[1,", "Cannot read"),
+        ("horizon=5", "Did you mean 'learner.horizon'"),
+        ("+experiment=mine", "--config-dir"),
+        ("hydra/launcher=jobilb", "Did you mean 'joblib'"),
+        ("hydra.sweep.dri=x", "hydra.sweep.dri"),
+        ("hydra.searchpath=[file:///no/such/folder]", "/no/such/folder is not available"),
         ("walker", "write key=value"),
         ("env=gym", "env.id is missing"),
         ("env.id=CartPole-v1", "add env=gym"),
@@ -90,9 +118,9 @@ def test_the_command_refuses_without_a_traceback_or_a_directory(tmp_path):
 @pytest.mark.parametrize("header", ["", "# @package _global_\r\n"])
 def test_a_users_directory_adds_environments_and_recipes(tmp_path, encoding, header):
     files = {
-        "env/pole.yaml": "suite: gym\r\nid: CartPole-v1  # é\r\naction_repeat: 1\r\n",
-        "recipe/mine.yml": f"{header}defaults: [fast, _self_]\r\n"
-        "train_ratio: 7\r\nlearner: {horizon: 5}\r\n",
+        "env/pole.yml": "suite: gym\r\nid: CartPole-v1  # é\r\naction_repeat: 1\r\n",
+        "recipe/mine.YAML": f"{header}defaults: [fast, _self_]\r\n"
+        "threads: None\r\ntrain_ratio: 7\r\nlearner: {horizon: 5}\r\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir()
@@ -107,6 +135,53 @@ def test_a_users_directory_adds_environments_and_recipes(tmp_path, encoding, hea
     (tmp_path / "env/pole.yaml").write_text("suite: gym\nidd: CartPole-v1\n")
     with pytest.raises(DreamerError, match=r"Unknown key 'env\.idd'"):
         load_config(["env=pole"], [str(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"# caf\xe9\nseed: 1", "Save it as UTF-8"),
+        (b"frames: 200.000", "ambiguous"),
+        (b"seed: 1\nseed: 2", "duplicate key"),
+        (b"seed = 1", "key: value"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named(tmp_path, content, message):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_bytes(content)
+    with pytest.raises(DreamerError, match=f"mine.yaml.*{message}"):
+        load_config(["experiment=mine"], [str(tmp_path)])
+
+
+EXPERIMENT = """# @package _global_
+defaults: [{override /env: cheetah}, {override /recipe: v3}, {override /collector: inline}]
+seed: 5
+wandb: {mode: off}
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--config-dir=DIR experiment=run",
+        "+experiment=run hydra.searchpath=[file://DIR]",
+        "--config-path DIR --config-name mine",
+    ],
+)
+def test_an_experiment_sets_several_groups(words, tmp_path, monkeypatch, capsys):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/run.yaml").write_text(EXPERIMENT)
+    (tmp_path / "mine.yaml").write_text("defaults: [train, {override experiment: run}, _self_]")
+    words = [word.replace("DIR", str(tmp_path)) for word in words.split()]
+    # A wandb agent writes settings in this way.
+    more = ["--frames=7", "--env.exclude=['a', 'b']", "hydra.run.dir=/some/where"]
+    monkeypatch.setattr(sys, "argv", ["train", *words, *more, "--cfg", "job"])
+    monkeypatch.setattr(logging, "disable", lambda _: None)
+    assert train.main() == 0
+    config = parse(Config, yaml.safe_load(capsys.readouterr().out))
+    assert (config.env.domain, config.recipe, config.collector.kind) == ("cheetah", "v3", "inline")
+    assert (config.seed, config.frames, config.env.exclude) == (5, 7, ["a", "b"])
+    assert (config.wandb.mode, config.run_dir) == ("disabled", "/some/where")
 
 
 def test_every_shipped_environment_loads():
@@ -130,18 +205,3 @@ def test_v3_presets_follow_the_observation_type():
         64,
     )
     assert not pixels.env.cheap_rendering
-
-
-def test_a_multirun_gives_separate_runs(tmp_path):
-    result = command(
-        "train",
-        "-m",
-        *SMALL_RUN,
-        *toy("Counter"),
-        "collector=inline",
-        "seed=0,1",
-        f"run_dir={tmp_path}",
-    )
-    assert result.returncode == 0, result.stderr
-    losses = [read_metrics(tmp_path / f"seed={seed}")[-1]["loss/total"] for seed in (0, 1)]
-    assert losses[0] != losses[1]

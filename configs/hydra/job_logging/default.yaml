@@ -1,0 +1,2 @@
+# In place of Hydra's own default, which writes a log file.
+defaults: [none]
