@@ -20,7 +20,7 @@ env:
   suite: dmc
   obs: state           # state or pixels
   domain: null         # dm_control
-  task: null
+  task: null           # of that domain, or the game of env=atari or env=minatar
   camera: 0
   id: null             # Gymnasium: [module:]Name-v0
   kwargs: {}           # passed to gymnasium.make, or to the dm_control task
@@ -28,6 +28,10 @@ env:
   as_vector: []        # observation keys to send to the vector encoder
   as_image: []         # observation keys to send to the image encoder
   action_range: null   # [low, high] for actions that have no bounds
+  action_mask: auto    # the key of the legal actions, in the observation or info; null for none
+  batched: false       # true takes the id's VectorEnv even if it has a single environment too
+  instances: auto      # how many can be open: many, isolated (one per process) or one; auto tests it
+  close_timeout: 10    # seconds that each instance's close() may take
 
 collector:
   workers: null            # null is 1, or by the free cores when the learner is on a GPU
@@ -39,6 +43,7 @@ collector:
   max_failures: 5          # in a row, of one environment or one worker, before giving up
   address: null            # Ray: the cluster to join; null starts a local Ray
   cpus: 0                  # Ray: CPUs reserved per worker; with 0, one always finds a node
+  realtime: false          # one device that sets the pace, and never waits for the learner
 
 learner:
   rollout: loop        # has no effect; accepted so that older commands still run

@@ -22,7 +22,7 @@ FAST_SIZES = ("1m", "12m", "50m")
 
 @dataclass(frozen=True)
 class EnvConfig:
-    suite: Literal["dmc", "gym"]
+    suite: Literal["dmc", "gym", "atari", "minatar", "crafter"]
     obs: Literal["state", "pixels"]
     action_repeat: Count
     domain: str | None
@@ -35,12 +35,18 @@ class EnvConfig:
     as_vector: list[str]
     as_image: list[str]
     action_range: list[float] | None
+    action_mask: str | None = "auto"
+    batched: bool = False
+    instances: Literal["auto", "many", "isolated", "one"] = "auto"
+    close_timeout: Positive = 10.0
 
     @property
     def name(self) -> str:
         if self.suite == "dmc":
             return f"{self.domain}-{self.task}"
-        return str(self.id).rpartition(":")[2]
+        if self.suite == "gym":
+            return str(self.id).rpartition(":")[2]
+        return f"{self.suite}-{self.task}" if self.task else self.suite
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,11 @@ class LossWeights:
     critic: NonNegative
     replay_value: NonNegative
 
+    @property
+    def mask(self) -> float:
+        """Which choices are legal is predicted like any other discrete observation."""
+        return self.category
+
 
 @dataclass(frozen=True)
 class OptimiserConfig:
@@ -187,6 +198,7 @@ class CollectorConfig:
     max_failures: Count
     address: str | None
     cpus: NonNegative
+    realtime: bool = False
 
     @property
     def worker_count(self) -> int:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from dreamer.cli.command import read_settings, run_command
-from dreamer.envs.codec import ROUNDING, brightness, is_plain_image, resize_matrix
+from dreamer.envs.pictures import Picture
 from dreamer.errors import DreamerError, explain, import_extra, user_path
 from dreamer.models.agent import Controller
 from dreamer.models.rssm import State
 from dreamer.policy import load_controller
 from dreamer.runs.checkpoints import load_newest
 from dreamer.runs.files import write_durably
-from dreamer.spaces import Field, Spaces
+from dreamer.spaces import FAR, Field, Spaces
 
 TIMED_STEPS = 200
 
@@ -32,22 +32,34 @@ class Settings:
 class PolicyGraph(nn.Module):
     """One step of `Policy`, with `Codec` restated in tensors.
 
-    Takes each observation key [N, ...] and the state [N, S]; returns each action key and the next
-    state. A state of zeros starts an episode.
+    Takes each observation key [N, ...], any mask that comes beside them, and the state [N, S];
+    returns each action key and the next state. A state of zeros starts an episode.
     """
 
     def __init__(self, controller: Controller, spaces: Spaces) -> None:
         super().__init__()
         self.controller = controller
-        self.inputs = [field for field in spaces.observations if field.kind != "excluded"]
+        self.masks = spaces.mask_fields
+        self.inputs = {
+            _port("observation", field): field
+            for field in spaces.observations
+            if field.kind != "excluded" or field in self.masks
+        }
+        if spaces.masked and not self.masks:
+            self.masks = [Field((), "excluded", (sum(spaces.action_classes),), "bool")]
+            self.inputs["action_mask"] = self.masks[0]
         self.outputs = spaces.acted("vector") + spaces.acted("category")
         self.state_sizes = [*controller.rssm.sizes, spaces.action_size]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *values, state = inputs
         parts: dict[str, list[Tensor]] = {}
-        for field, value in zip(self.inputs, values, strict=True):
-            parts.setdefault(field.kind, []).append(_encode(field, value))
+        flags = []
+        for field, value in zip(self.inputs.values(), values, strict=True):
+            if field.kind != "excluded":
+                parts.setdefault(field.kind, []).append(_encode(field, value))
+            if field in self.masks:
+                flags.append(value.float().reshape(-1, field.size))
         embedding = self.controller.encoder(
             {kind: torch.cat(part, -1) for kind, part in parts.items()}
         )
@@ -56,7 +68,9 @@ class PolicyGraph(nn.Module):
         posterior, _ = self.controller.rssm.observe(
             State(h, z), action, embedding, never, torch.zeros_like(z)
         )
-        action = self.controller.actor.sample(posterior.features(), torch.zeros_like(action))
+        actor, noise = self.controller.actor, torch.zeros_like(action)
+        noise = actor.restrict(noise, torch.cat(flags, -1)) if flags else noise
+        action = actor.sample(posterior.features(), noise)
         widths = [
             field.size if field.kind == "vector" else sum(field.classes) for field in self.outputs
         ]
@@ -68,7 +82,7 @@ class PolicyGraph(nn.Module):
 
 def _encode(field: Field, value: Tensor) -> Tensor:
     if field.kind == "vector":
-        return value.float().reshape(-1, field.size)
+        return value.float().clamp(-FAR, FAR).reshape(-1, field.size)
     if field.kind == "category":
         return value.long().reshape(-1, field.size) - torch.tensor(field.low).long()
     axis = 1 + field.height_axis
@@ -77,11 +91,8 @@ def _encode(field: Field, value: Tensor) -> Tensor:
         .movedim((axis, axis + 1), (1, 2))
         .reshape(-1, *field.height_width, field.channels)
     )
-    if is_plain_image(field):
-        return image
-    rows, columns = (torch.from_numpy(resize_matrix(side)) for side in field.height_width)
-    levels = 255 * brightness(field, image, torch).permute(0, 3, 1, 2)
-    return (rows @ levels @ columns.T + ROUNDING).floor().permute(0, 2, 3, 1)
+    picture = Picture(field)
+    return image if picture.plain else picture.resized(picture.levels(image, torch), torch)
 
 
 def _decode(field: Field, action: Tensor) -> Tensor:
@@ -111,8 +122,7 @@ def export_onnx(
     import_extra("onnxscript", "export")
     graph = PolicyGraph(controller, spaces).eval()
     example = {
-        _port("observation", field): np.zeros((2, *field.shape), field.dtype)
-        for field in graph.inputs
+        port: np.zeros((2, *field.shape), field.dtype) for port, field in graph.inputs.items()
     }
     example["state"] = np.zeros((2, sum(graph.state_sizes)), np.float32)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -2,24 +2,27 @@
 
 import dataclasses
 import logging
+import math
 from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
 
 from dreamer.collection.collector import Collector, make_workers
-from dreamer.collection.limiter import Limiter
+from dreamer.collection.evaluation import Evaluator
+from dreamer.collection.limiter import Limiter, RealTimeLimiter
+from dreamer.collection.plan import check_repeat, plan_collection
+from dreamer.collection.turns import TakingTurns
 from dreamer.config import Config
 from dreamer.devices import (
     Placement,
     choose_device,
     choose_placement,
-    choose_workers,
     configure_process,
     kernel_threads,
     learner_threads,
 )
-from dreamer.envs.probe import probe_environment
+from dreamer.envs.probe import Probe, describe_instances, probe_environment
 from dreamer.learning.compilation import CompileSchedule, resolve_mode
 from dreamer.learning.learner import Learner
 from dreamer.learning.pipeline import make_pipeline
@@ -63,43 +66,46 @@ class Launch:
     def __init__(
         self, config: Config, stop: StopSignal, launched_at: float, stack: ExitStack
     ) -> None:
-        self.stop, self.launched_at, self.stack = stop, launched_at, stack
+        self.config, self.stop, self.launched_at, self.stack = config, stop, launched_at, stack
         self.placement = _place(config)
         self._compile = resolve_mode(config.compile, self.placement.device)
-        self.config = _with_workers(config, self.placement)
-        self._asked = config  # What is stored, so that a resume on another machine chooses anew.
-        configure_process(config.threads or learner_threads(self.config.collector.worker_count))
         self.ranks = self._own(Ranks.join(self.placement.device, config.rank_timeout))
         self.path = self.ranks.share(choose_path(config))[0]
 
     def assemble(self) -> Trainer:
-        config, ranks = self.config, self.ranks
+        asked, ranks = self.config, self.ranks
         # An existing run is locked before it is read; a new one is made only after the checks.
         resuming = ranks.share(ranks.leads and is_run(self.path))[0]
         directory = self._own(RunDirectory(self.path)) if ranks.leads and resuming else None
-        spaces, renderer = probe_environment(
-            config.env, config.collector.handshake_timeout, config.collector.max_failures
-        )
+        probe = self._plan_collection()
+        config = self.config
         wandb_mode = wandb_sink.resolve_mode(config.wandb.mode) if ranks.leads else "disabled"
-        checkpoint = self._find_checkpoint(spaces) if resuming else None
+        checkpoint = self._find_checkpoint(probe.spaces) if resuming else None
+        # A run goes on reading its environment as it began to.
+        spaces = checkpoint.spaces if checkpoint else probe.spaces
+        check_repeat(config, spaces)
         plan = budget.plan_replay(
             config, spaces, ranks.count, checkpoint.rows_per_stream if checkpoint else 0
         )
         disk = check_room(config, spaces, self.placement, plan, self.path)
         learner = Learner(config.model, config.learner, spaces, self.placement, config.seed, ranks)
-        workers = self._own(make_workers(config, sum(map(len, learner.agent.acting_tensors()))))
+        workers = make_workers(config, sum(map(len, learner.agent.acting_tensors())))
+        self.stack.callback(workers.close)  # Environments get their time, even after a stop.
         if ranks.leads:
             directory = directory or self._own(RunDirectory(self.path))
-            directory.write_config(self._asked)
-            self._introduce(learner, renderer, str(plan), disk)
+            directory.write_config(asked)  # So that a resume elsewhere plans anew.
+            self._introduce(learner, probe, str(plan), disk)
         ranks.share(None)  # The directory exists from here on.
 
         counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
         traces = self.path / "profile" if config.profile.enabled and ranks.leads else None
         entropy = [config.seed, ranks.index, counters.steps]
-        collector = Collector(config, spaces, workers, entropy, traces)
+        kind = TakingTurns if config.env.instances == "one" else Collector
+        collector = kind(config, spaces, workers, entropy, traces)
         storage, seed = plan.allocate(self.path), config.seed + (ranks.index << 32)
-        replay = ReplayBuffer(storage, config.learner.window, config.replay.online, seed)
+        replay = ReplayBuffer(
+            storage, config.learner.window, config.replay.online, seed, config.learner.scale_rewards
+        )
         limiter = _make_limiter(config, ranks.count)
         snapshots = Snapshots(config, self.path, learner, replay, limiter)
         if checkpoint:
@@ -109,9 +115,12 @@ class Launch:
         schedule = CompileSchedule(learner, self._compile, config.threads or kernel_threads())
         reports = trace = None
         if ranks.leads:
-            reports = self._own(
-                Reports(config, self.path, learner, pipeline, storage, monitor, timers, self.stop)
-            )
+            borrow = collector.evaluate if isinstance(collector, TakingTurns) else None
+            reports = Reports(
+                config, self.path, learner, pipeline, storage, monitor, timers, self.stop,
+                Evaluator(config, spaces, borrow),
+            )  # fmt: skip
+            self.stack.callback(reports.close)
         if traces:
             trace = self._own(
                 Trace(traces / "learner.json", config.profile.warmup, config.profile.steps)
@@ -124,10 +133,19 @@ class Launch:
     def _own(self, part: T) -> T:
         @self.stack.callback
         def close() -> None:
-            with self.stop.droppable():  # An environment that hung may hang here too.
+            with self.stop.droppable():
                 part.close()  # type: ignore[attr-defined]
 
         return part
+
+    def _plan_collection(self) -> Probe:
+        env, collector = self.config.env, self.config.collector
+        probe = probe_environment(
+            env, collector.handshake_timeout, collector.max_failures, hands_off=collector.realtime
+        )
+        self.config = config = plan_collection(self.config, probe, self.placement.device)
+        configure_process(config.threads or learner_threads(config.collector.worker_count))
+        return probe
 
     def _find_checkpoint(self, spaces: Spaces) -> Checkpoint | None:
         checkpoints = Checkpoints(self.path)
@@ -164,13 +182,14 @@ class Launch:
         progress = self._own(Progress(counters.frames, config.frames))
         return Monitor(counters, self.launched_at, metrics, wandb, progress)
 
-    def _introduce(self, learner: Learner, renderer: str | None, replay: str, disk: str) -> None:
+    def _introduce(self, learner: Learner, probe: Probe, replay: str, disk: str) -> None:
         config, env, collector = self.config, self.config.env, self.config.collector
         recipe = f"{config.recipe} {config.size or ''}".strip()
         threads = torch.get_num_threads()
         facts = {
             "task": f"{env.name} from {env.obs}, action repeat {env.action_repeat}",
-            "renderer": renderer,
+            "instances": describe_instances(probe),
+            "renderer": probe.renderer,
             "recipe": f"{recipe}, train ratio {config.train_ratio:g}",
             "parameters": f"{sum(parameter.numel() for parameter in learner.parameters):,}",
             "device": f"{self.placement}, threads {threads}, ranks {self.ranks.count}",
@@ -180,6 +199,8 @@ class Launch:
             "run_dir": self.path,
         }
         print_summary(learner.spaces, facts)
+        for warning in probe.warnings if probe.spaces == learner.spaces else ():
+            log.warning("%s", warning)
 
 
 def _place(config: Config) -> Placement:
@@ -192,15 +213,11 @@ def _place(config: Config) -> Placement:
     return placement
 
 
-def _with_workers(config: Config, placement: Placement) -> Config:
-    collector = config.collector
-    chosen = choose_workers(collector.envs, placement.device) if collector.kind == "process" else 1
-    collector = dataclasses.replace(collector, workers=collector.workers or chosen)
-    return dataclasses.replace(config, collector=collector)
-
-
 def _make_limiter(config: Config, ranks: int) -> Limiter:
     rows_per_update = config.learner.batch_size * config.learner.length * ranks
+    if config.collector.realtime:
+        last_step = math.ceil(config.frames / config.env.action_repeat)
+        return RealTimeLimiter(config.train_ratio / rows_per_update, last_step, config.prefill)
     # Two rounds of rollouts keep workers busy. Inline, running ahead would only age the weights.
     rounds = 0 if config.collector.kind == "inline" else 2
     lead = rounds * config.collector.rollout_length * config.collector.envs * ranks

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dreamer.envs.codec import Codec, leaf, pick
+from dreamer.envs.codec import Codec, WithMask, leaf, pick
 from dreamer.errors import DreamerError
 from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
@@ -61,8 +61,15 @@ class Policy:
             )
         self._is_first |= torch.from_numpy(mask)
 
-    def __call__(self, observation: Any) -> Any:
-        """An action for an observation. Give every array a leading axis to act on a batch."""
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """An action for an observation. Give every array a leading axis to act on a batch.
+
+        `action_mask` is for legal actions that come in `info` or from `action_masks()`. Without
+        it, the policy avoids only what it has learnt to expect to be illegal.
+        """
+        spaces = self._codec.spaces
+        if action_mask is not None and not spaces.masked:
+            raise DreamerError("This run was trained without an action mask; leave it out.")
         sample = leaf(observation, self._first_field)
         batched = sample.ndim == len(self._first_field.shape) + 1
         count = len(sample) if batched else 1
@@ -73,7 +80,7 @@ class Policy:
             )
             self._rows = {
                 key: torch.zeros(count, *shape, dtype=dtype)
-                for key, (shape, dtype) in observation_layout(self._codec.spaces).items()
+                for key, (shape, dtype) in observation_layout(spaces).items()
             }
         if count != len(self._is_first):
             raise DreamerError(
@@ -81,9 +88,15 @@ class Policy:
             )
         columns = numpy_views(self._rows)
         for index in range(count):
-            self._codec.write(pick(observation, index) if batched else observation, columns, index)
-        if not np.isfinite(columns.get("vector", 0)).all():
-            raise DreamerError("The observation is not finite, so there is no action for it.")
+            one = pick(observation, index) if batched else observation
+            if action_mask is not None:
+                one = WithMask(one, pick(action_mask, index) if batched else action_mask)
+            try:
+                self._codec.write(one, columns, index)
+            except FloatingPointError as error:
+                raise DreamerError(
+                    f"{error} It is not finite, so there is no action for it."
+                ) from None
         actions = self._codec.actions(self._acting(self._rows, self._is_first, "mode").numpy())
         self._is_first = torch.zeros_like(self._is_first)
         return actions if batched else pick(actions, 0)

@@ -7,6 +7,7 @@ memory outlives a killed parent. Here each child has one socket, and memory has 
 import ctypes
 import gc
 import importlib
+import logging
 import mmap
 import os
 import signal
@@ -40,9 +41,14 @@ class Failure(NamedTuple):
 
 
 class Child:
-    """Runs `module:function` as `function(connection, *arguments)` in a fresh interpreter."""
+    """Runs `module:function` as `function(connection, *arguments)` in a fresh interpreter.
 
-    def __init__(self, target: str, *arguments: Any, fds: Sequence[int] = ()) -> None:
+    With `keyboard` it shares our standard input, for an environment that waits for a person.
+    """
+
+    def __init__(
+        self, target: str, *arguments: Any, fds: Sequence[int] = (), keyboard: bool = False
+    ) -> None:
         ours, theirs = socket.socketpair()
         ours.setsockopt(
             socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", HALF_MESSAGE_TIMEOUT, 0)
@@ -58,7 +64,7 @@ class Child:
                     str(theirs.fileno()),
                     str(os.getpid()),
                 ],
-                stdin=subprocess.DEVNULL,
+                stdin=None if keyboard else subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), *fds),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the parent, which saves first.
@@ -130,6 +136,7 @@ def serve() -> None:
     # Schedulers signal every process of a job. A handler, unlike SIG_IGN, is not inherited.
     handle_signals(lambda *_: None)
     shield_output()
+    logging.lastResort.setFormatter(logging.Formatter("Warning: %(message)s"))  # type: ignore[union-attr]
     os.set_inheritable(fd, False)
     connection = Connection(fd)
     try:

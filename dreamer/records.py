@@ -4,7 +4,7 @@ Row t has the observation o_t, the reward received on arriving at it, the action
 seeing it, and the posterior state (h, z). An episode of N actions fills N + 1 rows:
 
 - `is_first` marks a reset row, whose reward is 0;
-- `is_last` marks a final row, whose action is 0;
+- `is_last` marks a final row, whose action is 0 and whose mask, if any, allows nothing;
 - `is_terminal` marks a final row with no future. A time limit sets `is_last` alone.
 """
 
@@ -24,7 +24,7 @@ from dreamer.spaces import IMAGE_SIZE, Spaces
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
-OBSERVATION_KEYS = ("vector", "category", "image")
+OBSERVATION_KEYS = ("vector", "category", "image", "mask")
 LATENT_KEYS = ("h", "z")
 ALIGNMENT = 64
 
@@ -46,6 +46,7 @@ def observation_layout(spaces: Spaces) -> Layout:
         "vector": Column((spaces.vector_size,), torch.float32),
         "category": Column((len(spaces.category_classes),), torch.int32),
         "image": Column((IMAGE_SIZE, IMAGE_SIZE, spaces.image_channels), torch.uint8),
+        "mask": Column((spaces.masked * sum(spaces.action_classes),), torch.bool),
     }
     return {key: column for key, column in columns.items() if column.nbytes}
 

@@ -29,8 +29,16 @@ def handle_signals(handler: Callable[[int, object], None]) -> None:
         signal.set_wakeup_fd(-1)
         for number, old in previous.items():
             signal.signal(number, old)
+        release()
 
-    os.register_at_fork(after_in_child=restore)
+    def hold() -> None:  # A signal that reached the fork before `restore` would be lost.
+        masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, numbers))
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop())
+
+    masks: list[set[int]] = []
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS + SAVES)
 
 

@@ -2,7 +2,8 @@
 
 The agent sees at most three arrays: `vector` (every continuous key, joined), `category` (every
 discrete key, as class indices) and `image` (every image, resized and joined along channels). Its
-action is one array: continuous values in [-1, 1], then a one-hot per discrete choice.
+action is one array: continuous values in [-1, 1], then a one-hot per discrete choice. Where the
+environment says which choices are legal, `mask` has a flag for each entry of those one-hots.
 """
 
 from __future__ import annotations
@@ -13,15 +14,20 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 IMAGE_SIZE = 64
+UNBOUNDED = 1e9  # As a bound. dm_control's lqr writes 1e10 for "no bound".
+FAR = (
+    1e30  # What `vector` holds for an infinite value, such as the range of a ray that hit nothing.
+)
 
 Kind = Literal["vector", "category", "image", "excluded"]
+KeyPath = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
 class Field:
     """One leaf of an observation or action space."""
 
-    path: tuple[str | int, ...]  # Empty when the space is not nested.
+    path: KeyPath  # Empty when the space is not nested.
     kind: Kind
     shape: tuple[int, ...]
     dtype: str
@@ -29,6 +35,10 @@ class Field:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     height_axis: int = 0  # Of an image. Width follows it; all other axes are channels.
+    # The values that an image stores as 0 and 255, where `low` and `high` will not do: one for
+    # all, one per channel, or one per element of [H, W, C].
+    black: tuple[float, ...] = ()
+    white: tuple[float, ...] = ()
 
     @property
     def size(self) -> int:
@@ -49,11 +59,35 @@ class Field:
     def name(self, unnested: str = "observation") -> str:
         return ".".join(map(str, self.path)) if self.path else unnested
 
+    @property
+    def scale(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Black and white of an image. Where white is `UNBOUNDED`, the scale is logarithmic."""
+        return self.black or self.low or (-UNBOUNDED,), self.white or self.high or (UNBOUNDED,)
+
+    def reading(self) -> str:
+        """How the agent takes this observation in, for people."""
+        if self.kind != "image":
+            return {"vector": "vector encoder", "category": "one-hot, vector encoder"}.get(
+                self.kind, self.kind
+            )
+        black, white = self.scale
+        if len(black) > 1:
+            part = "channel" if len(black) == self.channels else "element"
+            return f"image encoder, each {part} by its own bounds"
+        if white[0] >= UNBOUNDED:
+            return "image encoder, on a logarithmic scale"
+        return f"image encoder, {black[0]:g} as black and {white[0]:g} as white"
+
 
 @dataclass(frozen=True)
 class Spaces:
     observations: tuple[Field, ...]
     actions: tuple[Field, ...]
+    action_tuples: tuple[KeyPath, ...] = ()  # Where the action nests in a tuple, not in a dict.
+    masked: bool = False  # Whether the environment says which of `action_classes` are legal.
+    mask_keys: tuple[
+        str, ...
+    ] = ()  # The observations that say so, if it does not come beside them.
 
     def observed(self, kind: Kind) -> list[Field]:
         return [field for field in self.observations if field.kind == kind]
@@ -85,6 +119,20 @@ class Spaces:
     def action_size(self) -> int:
         return self.continuous_actions + sum(self.action_classes)
 
+    @property
+    def mask_fields(self) -> list[Field]:
+        return [field for field in self.observations if field.name() in self.mask_keys]
+
+    def with_mask(self, masked: bool) -> Spaces:
+        return dataclasses.replace(self, masked=masked, mask_keys=self.mask_keys if masked else ())
+
+    def declared(self) -> set[Field]:
+        """What the environment itself states, without our choices of how to read it."""
+        return {
+            dataclasses.replace(field, kind="vector", black=(), white=())
+            for field in self.observations
+        } | set(self.actions)
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -94,4 +142,10 @@ class Spaces:
             tuples: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
             return Field(**tuples)
 
-        return Spaces(tuple(map(field, data["observations"])), tuple(map(field, data["actions"])))
+        return Spaces(
+            tuple(map(field, data["observations"])),
+            tuple(map(field, data["actions"])),
+            tuple(map(tuple, data.get("action_tuples", ()))),
+            data.get("masked", False),
+            tuple(data.get("mask_keys", ())),
+        )

@@ -130,7 +130,7 @@ class Trainer:
             rollouts = self.collector.receive(0 if self._may_update() else IDLE_SECONDS)
         for first_stream, (_, rows, summary) in rollouts:
             with self.timers("storing"):
-                self.replay.append(first_stream, rows)
+                self.replay.append(first_stream, rows, summary.kept)
             stored.append(summary)
             for name, seconds in summary.seconds.items():
                 self.timers.add(name, seconds)

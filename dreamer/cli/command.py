@@ -33,11 +33,12 @@ class _AboveTheBar(logging.Handler):
         stream.flush()
 
 
-def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+def make_parser(name: str, description: str | None, settings: str = "") -> argparse.ArgumentParser:
+    """`settings` names another command, if this one takes the same keys."""
     parser = _Parser(
         prog=f"python -m dreamer.{name}",
         description=description,
-        epilog=(CONFIGS / f"{name}.yaml").read_text(),
+        epilog=(CONFIGS / f"{settings or name}.yaml").read_text(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")

@@ -186,7 +186,7 @@ def _per_obs(state: Any, pixels: Any, *, _root_: Any) -> Any:
 
 
 def _per_suite(dmc: Any, gym: Any, *, _root_: Any) -> Any:
-    return gym if str(_root_.env.suite).lower() == "gym" else dmc
+    return dmc if str(_root_.env.suite).lower() == "dmc" else gym
 
 
 for _resolver in (_sized, _per_size, _per_obs, _per_suite):

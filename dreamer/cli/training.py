@@ -135,17 +135,20 @@ def _copy_key(key: str, source: dict[str, Any], target: dict[str, Any]) -> None:
 def _rules(config: Config) -> list[tuple[object, str]]:
     """Each contradiction, and what to say about it."""
     env, collector, learner, rssm = config.env, config.collector, config.learner, config.model.rssm
-    dmc, span = env.suite == "dmc", env.action_range
+    dmc, gym, span = env.suite == "dmc", env.suite == "gym", env.action_range
     least_rows = collector.envs * max(learner.window, collector.rollout_length)
     blocks = rssm.cell == "block" or config.model.image.network == "pooled"
     return [
         (config.run_dir == "", "run_dir is empty; give a directory, or leave the key out."),
-        (dmc and env.id, "env.id is for Gymnasium; add env=gym."),
+        (not gym and env.id, "env.id is for Gymnasium; add env=gym."),
+        (not gym and env.batched, "env.batched is for Gymnasium; add env=gym."),
+        (not dmc and not gym and env.domain, "env.domain is for dm_control; a game is env.task."),
+        (env.suite == "crafter" and env.task, "env=crafter has one task; drop env.task."),
         (dmc and not env.domain, "env.domain is missing; give one, such as env.domain=walker."),
         (dmc and not env.task, "env.task is missing; give one, such as env.task=walk."),
-        (not dmc and not env.id, "env.id is missing; give one, such as env.id=CartPole-v1."),
+        (gym and not env.id, "env.id is missing; give one, such as env.id=CartPole-v1."),
         (
-            not dmc and (env.domain or env.task),
+            gym and (env.domain or env.task),
             "env.domain and env.task are for dm_control; env=gym takes env.id.",
         ),
         (
@@ -156,6 +159,16 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             collector.worker_count > collector.envs,
             f"collector.workers={collector.workers} exceeds collector.envs={collector.envs}, "
             "the total; raise collector.envs.",
+        ),
+        (
+            collector.realtime
+            and (
+                collector.kind != "process"
+                or collector.worker_count > 1
+                or env.instances not in ("auto", "one")
+            ),
+            "collector.realtime=true serves one device from one process; drop collector=, "
+            "collector.workers and env.instances.",
         ),
         (not collector.devices, "collector.devices is empty; give at least one, such as [cpu]."),
         (

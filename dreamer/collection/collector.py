@@ -11,9 +11,9 @@ from dreamer.clock import Stopwatch
 from dreamer.collection.inline import InlineWorkers
 from dreamer.collection.pool import ProcessWorkers
 from dreamer.collection.protocol import SLOTS, Job, Order, Ready, Rollout, Weights, Workers
+from dreamer.collection.stepper import Activity
 from dreamer.config import Config
 from dreamer.errors import DreamerError
-from dreamer.models.acting import Behaviour
 from dreamer.processes import Failure
 from dreamer.spaces import Spaces
 
@@ -75,7 +75,7 @@ class Collector:
     def has_free_slot(self) -> bool:
         return any(len(post.open_orders) < SLOTS for post in self._posts)
 
-    def order(self, weights: Weights, behaviour: Behaviour) -> None:
+    def order(self, weights: Weights, behaviour: Activity) -> None:
         """Ask the least busy worker, and among those the one furthest behind, for a rollout."""
         worker, post = min(
             enumerate(self._posts), key=lambda p: (len(p[1].open_orders), p[1].next_serial)

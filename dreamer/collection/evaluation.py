@@ -1,10 +1,10 @@
 """Whole episodes played for their score, outside of replay."""
 
+import functools
 import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -12,10 +12,20 @@ import torch
 
 from dreamer.clock import Stopwatch
 from dreamer.collection.stepper import Episode
-from dreamer.config import Config
+from dreamer.config import Config, EnvConfig
 from dreamer.devices import configure_process
 from dreamer.envs.codec import Codec, pick
+from dreamer.envs.lifetime import (
+    close_all,
+    closed_after,
+    dismiss,
+    dismissible,
+    generators_kept,
+    seed_generators,
+)
+from dreamer.envs.mistakes import describe
 from dreamer.envs.protocol import Environment, make_environment
+from dreamer.errors import DreamerError
 from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
 from dreamer.processes import Child, Failure, map_file, shared_file
@@ -35,17 +45,24 @@ def play_episodes(
     episodes: int,
     seed: int,
     on_step: Callable[[Environment], None] = lambda env: None,
-    video: bool = False,
+    make: Callable[[EnvConfig, int], Environment] = make_environment,
 ) -> list[Episode]:
-    """`on_step` sees the first environment of a batch after each of the batch's steps."""
+    """`on_step` sees the first environment after each step.
+
+    dm_control's episodes run side by side. Any other environment plays them in turn on one
+    instance, as it may be costly to start, or allow no second.
+    """
     codec, played = Codec(spaces), []
     seeds = np.random.SeedSequence([SEED_DOMAIN, seed]).generate_state(episodes).tolist()
-    for start in range(0, episodes, BATCH):
-        with ExitStack() as stack:
-            envs = [
-                stack.enter_context(closing(make_environment(config.env, env_seed, video)))
-                for env_seed in seeds[start : start + BATCH]
-            ]
+    width, limit = BATCH if config.env.suite == "dmc" else 1, config.env.close_timeout
+    with generators_kept(), closed_after([], limit) as envs:
+        seed_generators(seeds[0])
+        for start in range(0, episodes, width):
+            if envs and width == 1:
+                envs[0].seed = seeds[start]
+            else:
+                close_all([envs.pop() for _ in range(len(envs))], limit)
+                envs.extend(make(config.env, each) for each in seeds[start : start + width])
             acting = Acting(controller, len(envs), seeds[start])
             played += _play(config, codec, acting, envs, on_step)
     return played
@@ -69,15 +86,14 @@ def _play(
         actions = codec.actions(action.numpy())
         for index, env in list(running.items()):
             if not action[index].isfinite().all():
-                raise FloatingPointError(
-                    "An observation, and so the policy's output, is not finite."
-                )
+                raise FloatingPointError("The policy's output is not finite.")
             transition = env.step(pick(actions, index))
-            codec.write(transition.observation, columns, index)
             totals[index] += float(transition.reward)
             lengths[index] += 1
             if transition.is_last:
                 del running[index]
+            else:
+                codec.write(transition.observation, columns, index)
         on_step(envs[0])
         if not running:
             break
@@ -87,11 +103,17 @@ def _play(
 class Evaluator:
     """Evaluates beside training, in a process of its own; with `collector=inline`, on the spot.
 
+    So it does with `borrow`, which plays the episodes on the only instance that there can be.
     A failed evaluation is reported and skipped: it must not cost the run.
     """
 
-    def __init__(self, config: Config, spaces: Spaces) -> None:
-        self._config, self._spaces = config, spaces
+    def __init__(
+        self,
+        config: Config,
+        spaces: Spaces,
+        borrow: Callable[[torch.Tensor], list[Episode]] | None = None,
+    ) -> None:
+        self._config, self._spaces, self._borrow = config, spaces, borrow
         self._child: Child | None = None
         self._silence = Stopwatch()
         self._result: list[Episode] | None = None
@@ -101,16 +123,22 @@ class Evaluator:
         return self._child is not None
 
     def start(self, weights: torch.Tensor) -> None:
-        if self._config.collector.kind == "inline":
+        if self._borrow or self._config.collector.kind == "inline":
             try:
-                self._result = _evaluate(self._config, self._spaces, weights)
+                play = self._borrow or functools.partial(_evaluate, self._config, self._spaces)
+                self._result = play(weights)
             except Exception as error:
-                log.warning("Evaluation failed. %s: %s", type(error).__name__, error)
+                log.warning("Evaluation failed. %s", describe(error))
             return
         fd = shared_file(weights.nbytes)
         torch.frombuffer(map_file(fd), dtype=torch.float32).copy_(weights)
         self._child = Child(
-            "dreamer.collection.evaluation:_work", self._config, self._spaces, fd, fds=[fd]
+            "dreamer.collection.evaluation:_work",
+            self._config,
+            self._spaces,
+            fd,
+            fds=[fd],
+            keyboard=True,
         )
         os.close(fd)
         self._silence = Stopwatch()
@@ -134,7 +162,7 @@ class Evaluator:
 
     def close(self) -> None:
         if self._child:
-            self._child.stop()
+            dismiss([self._child], self._config.env.close_timeout)
             self._child = None
 
 
@@ -160,4 +188,8 @@ def _work(connection: Connection, config: Config, spaces: Spaces, fd: int) -> No
             last_sign = time.monotonic()
 
     weights = torch.frombuffer(map_file(fd), dtype=torch.float32)
-    connection.send(_evaluate(config, spaces, weights, sign_of_life))
+    with dismissible(connection):
+        try:
+            connection.send(_evaluate(config, spaces, weights, sign_of_life))
+        except Exception as error:
+            raise DreamerError(describe(error)) from None

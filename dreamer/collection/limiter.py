@@ -38,3 +38,22 @@ class Limiter:
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         self.owed, self.prefilled = state["owed"], bool(state["prefilled"])
+
+
+class RealTimeLimiter(Limiter):
+    """Never holds collection back, so the train ratio is only an upper limit.
+
+    What is still owed at `last_step` is dropped: the device is not kept waiting for it.
+    """
+
+    def __init__(self, updates_per_step: float, last_step: int, prefill: PrefillConfig) -> None:
+        super().__init__(updates_per_step, 0, prefill)
+        self._last_step = last_step
+
+    def collected(self, steps: int, total_steps: int, can_sample: bool) -> None:
+        super().collected(steps, total_steps, can_sample)
+        if total_steps >= self._last_step:
+            self.owed = 0.0
+
+    def may_collect(self, steps_under_way: int) -> bool:
+        return True

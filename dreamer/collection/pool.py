@@ -1,7 +1,6 @@
 """Workers in processes on this machine, writing into shared slots."""
 
 import os
-import time
 from contextlib import closing
 from multiprocessing.connection import Connection, wait
 
@@ -9,7 +8,10 @@ from tensordict import TensorDict
 
 from dreamer.collection.mailbox import Mailbox, open_boxes
 from dreamer.collection.protocol import SLOTS, Event, Job, Order, Ready, Rollout, Weights
+from dreamer.collection.realtime import FreeRunning
+from dreamer.collection.stepper import Stepper
 from dreamer.devices import configure_process
+from dreamer.envs.lifetime import dismiss, dismissible
 from dreamer.processes import Child, Failure, map_file, shared_file
 from dreamer.records import allocate, block_bytes
 
@@ -22,6 +24,7 @@ class ProcessWorkers:
         self.children: dict[int, Child] = {}
         self._slots: dict[int, list[TensorDict]] = {}
         self._boxes_in_use: dict[int, dict[int, int]] = {}  # By worker, then by serial.
+        self._closing_seconds = 0.0
 
     def start(self, job: Job) -> None:
         # New memory for each life of a worker, so that nothing half-written is ever read.
@@ -29,10 +32,13 @@ class ProcessWorkers:
         try:
             self._slots[job.worker] = _open_slots(job, fd)
             fds = (fd, self._mailbox.fd)
-            self.children[job.worker] = Child("dreamer.collection.pool:_work", job, *fds, fds=fds)
+            self.children[job.worker] = Child(
+                "dreamer.collection.pool:_work", job, *fds, fds=fds, keyboard=True
+            )
         finally:
             os.close(fd)
         self._boxes_in_use[job.worker] = {}
+        self._closing_seconds = max(self._closing_seconds, job.closing_seconds)
 
     def order(self, worker: int, order: Order, weights: Weights) -> None:
         in_use = {box for boxes in self._boxes_in_use.values() for box in boxes.values()}
@@ -55,15 +61,13 @@ class ProcessWorkers:
         return events
 
     def kill(self, worker: int) -> None:
-        self.children.pop(worker).stop()
+        dismiss([self.children.pop(worker)], self._closing_seconds)
         del self._boxes_in_use[worker]
 
     def close(self) -> None:
-        deadline = time.monotonic() + SHUTDOWN_SECONDS
         for child in self.children.values():
             child.send(None)
-        for child in self.children.values():
-            child.stop(grace=max(0, deadline - time.monotonic()))
+        dismiss(list(self.children.values()), self._closing_seconds, patience=SHUTDOWN_SECONDS)
         self.children.clear()
         os.close(self._mailbox.fd)
 
@@ -76,10 +80,17 @@ def _open_slots(job: Job, fd: int) -> list[TensorDict]:
 def _work(connection: Connection, job: Job, slots_fd: int, mailbox_fd: int) -> None:
     configure_process(threads=1)
     slots, boxes = _open_slots(job, slots_fd), open_boxes(mailbox_fd)
-    with closing(job.stepper()) as stepper:
+
+    def serve(stepper: Stepper | FreeRunning) -> None:
         for count, (order, box, version) in enumerate(iter(connection.recv, None)):
             stepper.load(version, boxes[box])
             if count == 0:
                 connection.send(Ready())
             summary = stepper.fill(slots[order.serial % SLOTS], order.behaviour)
             connection.send((order.serial, summary))
+
+    with dismissible(connection), closing(job.stepper()) as stepper:
+        if job.config.collector.realtime:
+            FreeRunning(stepper, job).run(serve)
+        else:
+            serve(stepper)

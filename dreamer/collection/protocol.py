@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 from tensordict import TensorDict
 
-from dreamer.collection.stepper import Stepper, Summary
+from dreamer.collection.batch_stepper import BatchStepper
+from dreamer.collection.stepper import Activity, Stepper, Summary
 from dreamer.config import Config
 from dreamer.devices import choose_device
-from dreamer.models.acting import Behaviour
 from dreamer.processes import Failure
 from dreamer.profiling import Trace
 from dreamer.records import Layout, row_layout
@@ -34,18 +34,25 @@ class Job(NamedTuple):
 
     @property
     def slot_shape(self) -> tuple[int, int]:
-        return self.config.collector.rollout_length, self.envs
+        rows_per_step = 2 if self.config.env.batched else 1
+        return rows_per_step * self.config.collector.rollout_length, self.envs
 
     @property
     def device_name(self) -> str:
         devices = self.config.collector.devices
         return devices[self.worker % len(devices)]
 
+    @property
+    def closing_seconds(self) -> float:
+        """The longest that closing its environments may take."""
+        return self.config.env.close_timeout * (1 if self.config.env.batched else self.envs)
+
     def stepper(self) -> Stepper:
         device = choose_device(self.device_name, "collector.devices")
         profile = self.config.profile
         trace = Trace(self.trace_path, profile.warmup, profile.steps) if self.trace_path else None
-        return Stepper(self.config, self.spaces, self.envs, self.seed, device, trace)
+        kind = BatchStepper if self.config.env.batched else Stepper
+        return kind(self.config, self.spaces, self.envs, self.seed, device, trace)
 
 
 class Weights(NamedTuple):
@@ -55,7 +62,7 @@ class Weights(NamedTuple):
 
 class Order(NamedTuple):
     serial: int  # Never reused, so that a second delivery is recognised.
-    behaviour: Behaviour
+    behaviour: Activity
 
 
 class Ready(NamedTuple):

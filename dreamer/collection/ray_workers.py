@@ -42,7 +42,11 @@ class Actor:
     ) -> tuple[int, dict[str, np.ndarray], Summary]:
         if version != self._stepper.version:
             self._stepper.load(version, torch.tensor(flat))
-        summary = self._stepper.fill(self._slot, order.behaviour)
+        try:
+            summary = self._stepper.fill(self._slot, order.behaviour)
+        except Exception:
+            self._stepper.close()  # It is about to be killed.
+            raise
         # Copies: Ray may still be sending these when the next call starts on the slot.
         return (
             order.serial,
@@ -60,12 +64,14 @@ class RayWorkers:
         self._actors: dict[int, Any] = {}
         self._calls: dict[Any, int] = {}  # Open calls, oldest first, and their workers.
         self._weights: tuple[int, Any] = (-1, None)
+        self._closing_seconds = 0.0
 
     def start(self, job: Job) -> None:
         if on_gpu := job.device_name.strip().lower().startswith("cuda"):
             # Ray picks the GPU, and the actor sees no other.
             collector = dataclasses.replace(job.config.collector, devices=["cuda:0"])
             job = job._replace(config=dataclasses.replace(job.config, collector=collector))
+        self._closing_seconds = max(self._closing_seconds, job.closing_seconds)
         options = {
             "num_cpus": self._config.cpus,
             "num_gpus": int(on_gpu),
@@ -103,7 +109,9 @@ class RayWorkers:
 
     def close(self) -> None:
         if calls := [actor.close.remote() for actor in self._actors.values()]:
-            self._ray.wait(calls, num_returns=len(calls), timeout=SHUTDOWN_SECONDS)
+            self._ray.wait(
+                calls, num_returns=len(calls), timeout=SHUTDOWN_SECONDS + self._closing_seconds
+            )
         self._ray.shutdown()
 
     def _result(self, call: Any) -> Ready | Rollout | Failure:

@@ -1,18 +1,22 @@
 """Steps a batch of environments and writes each step in place into a rollout slot."""
 
-import math
+import logging
 import time
-import traceback
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
 from dreamer.config import Config
-from dreamer.envs.codec import Codec, SpaceError, pick
-from dreamer.envs.protocol import Environment, make_environment
+from dreamer.envs.codec import Codec, leaf, pick
+from dreamer.envs.contrast import beyond_scale
+from dreamer.envs.isolated import Isolated
+from dreamer.envs.lifetime import close_all, seed_generators
+from dreamer.envs.mistakes import describe
+from dreamer.envs.pictures import Picture
+from dreamer.envs.protocol import Environment, Transition, make_environment
 from dreamer.errors import DreamerError
 from dreamer.maths.fusion.build import build_problem
 from dreamer.models.acting import Acting, Behaviour
@@ -21,9 +25,15 @@ from dreamer.profiling import Timers, Trace
 from dreamer.records import OBSERVATION_KEYS, numpy_views
 from dreamer.spaces import Spaces
 
+log = logging.getLogger(__name__)
+
 # An episode that ends, or lasts this long, shows that its environment works.
 HEALTHY_STEPS = 100
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+WATCHED_EVERY = 16  # Steps between looks at whether an image has left its scale.
+
+Activity = Behaviour | Literal["evaluate"]
+Rows = dict[str, np.ndarray]  # One for each environment: [envs, ...].
 
 
 class Episode(NamedTuple):
@@ -36,11 +46,14 @@ class Summary:
     """What happened while one slot was filled."""
 
     version: int = 0  # Of the weights that acted.
+    evaluating: bool = False  # Then only `episodes` counts, and the rows are not for replay.
     steps: int = 0
     frames: int = 0
     episodes: list[Episode] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # One line for each episode that was cut.
     seconds: dict[str, float] = field(default_factory=dict)
+    kept: np.ndarray | None = None  # bool [steps, envs]: the rows in use, if not all are.
+    backlog: int = 0  # Rollouts that a real-time worker holds after this one.
 
 
 @dataclass
@@ -52,6 +65,7 @@ class Lane:
     total_reward: float = 0.0
     length: int = 0
     failures: int = 0
+    to_evaluate: int = 0  # Episodes. A fixed share, or short ones would be favoured.
 
 
 class Stepper:
@@ -65,75 +79,107 @@ class Stepper:
         trace: Trace | None = None,
     ) -> None:
         policy_seed, *env_seeds = np.random.SeedSequence(seed).generate_state(envs + 1).tolist()
-        self.lanes = [Lane(make_environment(config.env, env_seed)) for env_seed in env_seeds]
         fused = config.compile != "false" and device.type == "cpu" and not build_problem()
         self.acting = Acting(Controller(config.model, spaces, device), envs, policy_seed, fused)
         self.version = -1
-        self._codec = Codec(spaces)
+        self._config, self._codec = config, Codec(spaces)
+        self._watched = [Picture(field) for field in spaces.observed("image")]
         self._actions: Any = None
-        self._max_failures = config.collector.max_failures
+        self._previous: Rows = {}  # The observations that `_actions` answer.
+        self._evaluated: int | None = None  # The version under evaluation.
         self._timers, self._trace = Timers(), trace
+        self._opened: list[Environment] = []
+        seed_generators(seed)
+        try:
+            self.lanes = self._open(env_seeds)
+        except BaseException:
+            self.close()
+            raise
 
     def load(self, version: int, weights: torch.Tensor) -> None:
         if version != self.version:
             self.acting.controller.load_flat(weights)
             self.version = version
 
-    def fill(self, slot: TensorDict, behaviour: Behaviour) -> Summary:
+    def fill(self, slot: TensorDict, activity: Activity) -> Summary:
         """Write the next rows of every environment into `slot` [steps, envs]."""
         if self._trace:
             self._trace.step()
-        columns, summary, start = numpy_views(slot), Summary(self.version), time.perf_counter()
-        for step in range(len(slot)):
+        summary, start = Summary(self.version, activity == "evaluate"), time.perf_counter()
+        behaviour = self._config.model.actor.evaluation if activity == "evaluate" else activity
+        self._take_turn(self.version if summary.evaluating else None)
+        self._fill(numpy_views(slot), behaviour, summary)
+        # The slot is the trainer's from here on.
+        self._previous = {key: column.copy() for key, column in self._previous.items()}
+        summary.seconds = self._timers.take() | {"collecting": time.perf_counter() - start}
+        return summary
+
+    def close(self) -> None:
+        close_all(self._opened, self._config.env.close_timeout)
+        self._opened = []
+        if self._trace:
+            self._trace.close()
+
+    def _open(self, seeds: list[int]) -> list[Lane]:
+        config = self._config
+        # Inline, one that stayed in this process would meet the evaluation's.
+        alone = len(seeds) == 1 and config.collector.kind != "inline"
+        make = Isolated if config.env.instances == "isolated" and not alone else make_environment
+        self._opened.extend(make(config.env, seed) for seed in seeds)
+        return list(map(Lane, self._opened))
+
+    def _take_turn(self, evaluated: int | None) -> None:
+        """An evaluation plays whole episodes of its own, between those of training."""
+        if evaluated != self._evaluated:
+            self._evaluated, count = evaluated, len(self.lanes)
+            for index, lane in enumerate(self.lanes):
+                lane.to_evaluate = len(range(index, self._config.eval.episodes, count))
+                self._abandon(lane)
+
+    def _fill(self, columns: Rows, behaviour: Behaviour, summary: Summary) -> None:
+        for step in range(len(columns["reward"])):
             rows = {key: column[step] for key, column in columns.items()}
             with self._timers("environment"):
                 for index in range(len(self.lanes)):
                     self._advance(index, rows, summary)
             with self._timers("policy"):
                 self._act(rows, behaviour, summary)
-        summary.seconds = self._timers.take() | {"collecting": time.perf_counter() - start}
-        return summary
 
-    def close(self) -> None:
-        if self._trace:
-            self._trace.close()
-        for lane in self.lanes:
-            lane.env.close()
-
-    def _advance(self, index: int, rows: dict[str, np.ndarray], summary: Summary) -> None:
+    def _advance(self, index: int, rows: Rows, summary: Summary) -> None:
         """Write a step, or a reset. After a fault the reset takes the place of the faulty row."""
         lane = self.lanes[index]
         while True:
             try:
-                if lane.running:
-                    return self._step(index, rows, summary)
-                return self._reset(index, rows)
-            except SpaceError:
+                if not lane.running:
+                    return self._begin(index, rows, lane.env.reset())
+                transition = lane.env.step(pick(self._actions, index))
+                return self._record(index, rows, transition, summary)
+            except DreamerError:
                 raise
             except Exception as error:
-                self._cut(lane, summary, f"{type(error).__name__}: {error}", traceback.format_exc())
+                self._cut(lane, summary, describe(error))
 
-    def _reset(self, index: int, rows: dict[str, np.ndarray]) -> None:
+    def _begin(self, index: int, rows: Rows, observation: Any) -> None:
         lane = self.lanes[index]
-        self._write(index, rows, lane.env.reset(), 0.0)
-        rows["is_first"][index], rows["is_last"][index], rows["is_terminal"][index] = (
-            True,
-            False,
-            False,
-        )
+        self._codec.write(observation, rows, index)
+        rows["reward"][index], rows["is_first"][index] = 0, True
+        rows["is_last"][index] = rows["is_terminal"][index] = False
         lane.running, lane.total_reward, lane.length = True, 0.0, 0
 
-    def _step(self, index: int, rows: dict[str, np.ndarray], summary: Summary) -> None:
-        lane = self.lanes[index]
-        observation, reward, is_last, is_terminal, frames = lane.env.step(
-            pick(self._actions, index)
-        )
-        self._write(index, rows, observation, reward)
-        rows["is_first"][index], rows["is_last"][index], rows["is_terminal"][index] = (
-            False,
-            is_last,
-            is_terminal,
-        )
+    def _record(self, index: int, rows: Rows, transition: Transition, summary: Summary) -> None:
+        lane, (observation, reward, is_last, is_terminal, frames) = self.lanes[index], transition
+        if not abs(reward) <= FLOAT32_MAX:
+            raise FloatingPointError(f"The reward is {reward}.")
+        if is_last:
+            self._write_last(index, rows, observation)
+            if "mask" in rows:
+                rows["mask"][index] = False
+        else:
+            self._codec.write(observation, rows, index)
+            if self._watched and lane.length % WATCHED_EVERY == 0:
+                self._watch(observation)
+        rows["reward"][index], rows["is_first"][index] = reward, False
+        rows["is_last"][index], rows["is_terminal"][index] = is_last, is_terminal
         summary.steps += 1
         summary.frames += frames
         lane.total_reward += reward
@@ -141,21 +187,35 @@ class Stepper:
         if is_last or lane.length == HEALTHY_STEPS:
             lane.failures = 0
         if is_last:
-            summary.episodes.append(Episode(float(lane.total_reward), lane.length))
             lane.running = False
+        scored = is_last or (summary.evaluating and lane.length == self._config.eval.max_steps)
+        if scored and (not summary.evaluating or lane.to_evaluate > 0):
+            summary.episodes.append(Episode(float(lane.total_reward), lane.length))
+            lane.to_evaluate -= summary.evaluating
+            if not is_last and lane.to_evaluate:
+                self._abandon(lane)
 
-    def _write(
-        self, index: int, rows: dict[str, np.ndarray], observation: Any, reward: float
-    ) -> None:
-        if not abs(reward) <= FLOAT32_MAX:
-            raise FloatingPointError(f"The reward is {reward}.")
-        rows["reward"][index] = reward
-        self._codec.write(observation, rows, index)
-        if "vector" in rows and not math.isfinite(np.add.reduce(rows["vector"][index])):
-            raise FloatingPointError("The observation is not finite.")
+    def _write_last(self, index: int, rows: Rows, observation: Any) -> None:
+        """A crash may leave no observation, but its reward and its ending are there to learn."""
+        if observation is not None:
+            try:
+                return self._codec.write(observation, rows, index)
+            except FloatingPointError:
+                pass
+        for key, column in self._previous.items():
+            rows[key][index] = column[index]
 
-    def _act(self, rows: dict[str, np.ndarray], behaviour: Behaviour, summary: Summary) -> None:
-        observation = {key: torch.from_numpy(rows[key]) for key in OBSERVATION_KEYS if key in rows}
+    def _watch(self, observation: Any) -> None:
+        for picture in self._watched:
+            if not picture.plain and (
+                lost := beyond_scale(picture, leaf(observation, picture.field))
+            ):
+                log.warning("%s", lost)
+                self._watched = [other for other in self._watched if other is not picture]
+
+    def _act(self, rows: Rows, behaviour: Behaviour, summary: Summary) -> None:
+        self._previous = {key: rows[key] for key in OBSERVATION_KEYS if key in rows}
+        observation = {key: torch.from_numpy(column) for key, column in self._previous.items()}
         action = self.acting(observation, torch.from_numpy(rows["is_first"]), behaviour)
         h, z = self.acting.state
         z = self.acting.controller.rssm.latent.pack(z)
@@ -164,16 +224,19 @@ class Stepper:
         checksum = rows["action"].sum(1) + rows["h"].sum(1) + rows["z"].sum(1)
         for index in np.flatnonzero(~np.isfinite(checksum)):
             rows["is_last"][index], rows["h"][index], rows["z"][index] = True, 0, 0
-            self._cut(self.lanes[index], summary, "The policy's output is not finite.", "")
+            self._cut(self.lanes[index], summary, "The policy's output is not finite.")
         rows["action"][rows["is_last"]] = 0
         self._actions = self._codec.actions(rows["action"])
 
-    def _cut(self, lane: Lane, summary: Summary, cause: str, details: str) -> None:
+    def _abandon(self, lane: Lane) -> None:
         lane.running = False
+
+    def _cut(self, lane: Lane, summary: Summary, cause: str) -> None:
+        self._abandon(lane)
         lane.failures += 1
         summary.faults.append(cause)
-        if lane.failures >= self._max_failures:
+        if lane.failures >= self._config.collector.max_failures:
             raise DreamerError(
                 f"An environment failed {lane.failures} times in a row (collector.max_failures). "
-                f"The last failure:\n{details.rstrip() or cause}"
+                f"{cause}"
             )

@@ -1,53 +1,84 @@
 """Translate between an environment's own values and the agent's arrays."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dreamer.envs.pictures import Picture
 from dreamer.errors import DreamerError
-from dreamer.spaces import IMAGE_SIZE, Field, Spaces
-
-# Rounds to nearest, off the ties at one half where runtimes could disagree.
-ROUNDING = 0.501
+from dreamer.spaces import FAR, Field, KeyPath, Spaces
 
 
 class SpaceError(DreamerError):
     """An observation does not fit the space that the environment declared."""
 
 
+class WithMask(NamedTuple):
+    """An observation, and the legal actions that the environment gave beside it."""
+
+    observation: Any
+    mask: Any
+
+
 class Codec:
     def __init__(self, spaces: Spaces) -> None:
         self.spaces = spaces
-        self._observed: list[tuple[Field, slice]] = []
+        self._observed: list[tuple[Field, slice, Picture | None]] = []
         for kind in ("vector", "category", "image"):
             start = 0
             for field in spaces.observed(kind):
-                width = field.channels if kind == "image" else field.size
-                self._observed.append((field, slice(start, start + width)))
+                picture = Picture(field) if kind == "image" else None
+                width = field.channels if picture else field.size
+                self._observed.append((field, slice(start, start + width), picture))
                 start += width
         fields = spaces.acted("vector") + spaces.acted("category")
         self._acted = [(field, np.array(field.low), np.array(field.high)) for field in fields]
-        self._resizers = {
-            field: [resize_matrix(side) for side in field.height_width]
-            for field in spaces.observed("image")
-        }
+        self._mask_fields = spaces.mask_fields
 
     def write(self, observation: Any, columns: Mapping[str, np.ndarray], row: int) -> None:
-        """Encode one observation into `row` of `columns`, in place."""
-        for field, where in self._observed:
+        """Encode one observation into `row` of `columns`, in place. NaN is a FloatingPointError."""
+        for field, where, picture in self._observed:
             value = leaf(observation, field)
             if value.shape != field.shape:
                 raise SpaceError(
                     f"Observation '{field.name()}' should have shape {field.shape}, "
                     f"but has {value.shape}."
                 )
-            if field.kind == "vector":
+            if value.dtype.kind == "f" and not float(abs(value).max()) < FAR:
+                if np.isnan(value).any():
+                    raise FloatingPointError(f"Observation '{field.name()}' has a NaN.")
+                value = value.astype(np.float64).clip(-FAR, FAR)
+            if picture:
+                columns["image"][row, ..., where] = picture.encode(value)
+            elif field.kind == "vector":
                 columns["vector"][row, where] = value.ravel()
-            elif field.kind == "category":
-                columns["category"][row, where] = _class_indices(field, value.ravel())
             else:
-                columns["image"][row, ..., where] = self._pixels(field, value)
+                columns["category"][row, where] = _class_indices(field, value.ravel())
+        if "mask" in columns:
+            columns["mask"][row] = self.legal(observation)
+
+    def legal(self, observation: Any) -> np.ndarray:
+        """bool [sum of action_classes]. All are legal at a step that does not say."""
+        count = sum(self.spaces.action_classes)
+        if self._mask_fields:
+            flags = _flatten([leaf(observation, field) for field in self._mask_fields])
+        elif self.spaces.masked and isinstance(observation, WithMask):
+            mask = observation.mask
+            if isinstance(mask, Mapping):
+                mask = [
+                    _lookup(mask, f.path, "The action mask") for f in self.spaces.acted("category")
+                ]
+            flags = _flatten(mask)
+        else:
+            return np.ones(count, bool)
+        legal = flags == 1
+        if len(flags) != count or not (legal | (flags == 0)).all():
+            raise SpaceError(
+                f"The action mask should be {count} flags, 1 for a legal choice and 0 for another, "
+                f"but is {flags.tolist()!s:.80}."
+            )
+        return legal
 
     def actions(self, actions: np.ndarray) -> Any:
         """The agent's actions [N, A] in the environment's structure, each leaf [N, ...]."""
@@ -66,56 +97,25 @@ class Codec:
                     start += classes
                 values = np.stack(chosen, 1) + low
             leaves.append((field.path, values.astype(field.dtype).reshape(-1, *field.shape)))
-        return _nest(leaves)
+        return _nest(dict(leaves), self.spaces.action_tuples)
 
-    def _pixels(self, field: Field, value: np.ndarray) -> np.ndarray:
-        axis = field.height_axis
-        image = np.moveaxis(value, (axis, axis + 1), (0, 1)).reshape(*field.height_width, -1)
-        if is_plain_image(field):
-            return image
-        if not np.isfinite(image).all():
-            raise FloatingPointError(f"Observation '{field.name()}' is not finite.")
-        rows, columns = self._resizers[field]
-        levels = 255 * brightness(field, image.astype(np.float32), np).transpose(2, 0, 1)
-        return np.floor(rows @ levels @ columns.T + ROUNDING).transpose(1, 2, 0)
-
-
-def is_plain_image(field: Field) -> bool:
-    """Whether the image is already as the agent stores it."""
-    full_range = (field.dtype, field.low, field.high) == ("uint8", (0,), (255,))
-    return full_range and field.height_width == (IMAGE_SIZE, IMAGE_SIZE)
-
-
-def brightness(field: Field, image: Any, library: Any) -> Any:
-    """Map an image into [0, 1], with `library` being numpy or torch."""
-    if field.low:
-        image = image - field.low[0]
-    if field.high:
-        return (image / (field.high[0] - field.low[0])).clip(0, 1)
-    # Without bounds, as with depth, resolution falls off with the logarithm of the value.
-    logarithm = library.log1p(abs(image))
-    squashed = library.sign(image) * logarithm / (2 + logarithm)
-    return squashed.clip(0, 1) if field.low else (squashed + 1) / 2
-
-
-def resize_matrix(side: int) -> np.ndarray:
-    """[IMAGE_SIZE, side]: the share of each output pixel that each input pixel covers."""
-    outer, inner = np.linspace(0, 1, IMAGE_SIZE + 1)[:, None], np.linspace(0, 1, side + 1)
-    overlap = np.minimum(outer[1:], inner[1:]) - np.maximum(outer[:-1], inner[:-1])
-    return (overlap.clip(min=0) * IMAGE_SIZE).astype(np.float32)
+    def random_action(
+        self, observation: Any, generator: np.random.Generator, reach: float = 1.0
+    ) -> Any:
+        """A legal one, in the environment's structure, within `reach` of the bounds' middle."""
+        legal = self.legal(observation)
+        values = generator.uniform(-reach, reach, self.spaces.continuous_actions)
+        scores = np.concatenate([values, legal + generator.random(len(legal))])
+        return pick(self.actions(scores[None]), 0)
 
 
 def leaf(observation: Any, field: Field) -> np.ndarray:
     """The numbers that `field` describes."""
-    value = observation
+    if isinstance(observation, WithMask):
+        observation = observation.observation
+    value = _lookup(observation, field.path, "Observation")
     try:
-        for key in field.path:
-            value = value[key]
-    except (KeyError, IndexError, TypeError):
-        found = f"keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
-        raise SpaceError(f"Observation '{field.name()}' is missing; found {found}.") from None
-    try:
-        array = np.asarray(value)
+        array = as_array(value)
     except ValueError:  # Ragged.
         array = np.asarray(None)
     if array.dtype.kind not in "fiub":
@@ -123,6 +123,11 @@ def leaf(observation: Any, field: Field) -> np.ndarray:
             f"Observation '{field.name()}' should be {field.dtype} numbers, but is {value!r:.60}."
         )
     return array
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Also of a torch tensor, wherever it is and whatever its gradient."""
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
 def pick(batched: Any, index: int) -> Any:
@@ -144,13 +149,29 @@ def _class_indices(field: Field, values: np.ndarray) -> np.ndarray:
     return values - field.low
 
 
-def _nest(leaves: list[tuple[tuple[str | int, ...], np.ndarray]]) -> Any:
-    if not leaves[0][0]:
-        return leaves[0][1]
-    nested: dict[Any, Any] = {}
-    for path, value in leaves:
-        parent = nested
-        for key in path[:-1]:
-            parent = parent.setdefault(key, {})
-        parent[path[-1]] = value
-    return nested
+def _lookup(value: Any, path: KeyPath, what: str) -> Any:
+    try:
+        for key in path:
+            value = value[key]
+    except (KeyError, IndexError, TypeError):
+        found = f"keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+        name = ".".join(map(str, path))
+        raise SpaceError(f"{what} '{name}' is missing; found {found}.") from None
+    return value
+
+
+def _flatten(parts: Any) -> np.ndarray:
+    if isinstance(parts, tuple | list) and parts and not np.isscalar(parts[0]):
+        # Gymnasium's masks have None in the place of a continuous action.
+        return np.concatenate(
+            [_flatten(part) for part in parts if part is not None] or [np.zeros(0)]
+        )
+    return as_array(parts).ravel()
+
+
+def _nest(leaves: dict[KeyPath, np.ndarray], tuples: tuple[KeyPath, ...], at: KeyPath = ()) -> Any:
+    if at in leaves:
+        return leaves[at]
+    keys = dict.fromkeys(path[len(at)] for path in leaves if path[: len(at)] == at)
+    nested = {key: _nest(leaves, tuples, (*at, key)) for key in keys}
+    return tuple(nested[index] for index in range(len(nested))) if at in tuples else nested

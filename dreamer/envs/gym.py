@@ -1,146 +1,149 @@
-"""Any Gymnasium environment."""
+"""Any single Gymnasium environment."""
 
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from dreamer.config import EnvConfig
-from dreamer.envs import routing
+from dreamer.envs import mistakes
+from dreamer.envs.codec import WithMask, as_array
+from dreamer.envs.gym_spaces import mask_names, read_spaces
+from dreamer.envs.making import gymnasium, no_arguments
 from dreamer.envs.protocol import Transition
-from dreamer.errors import DreamerError, import_extra
-from dreamer.spaces import Field, Spaces
+from dreamer.envs.rendering import as_rgb
+from dreamer.errors import DreamerError
 
-gymnasium = import_extra("gymnasium", "gym")
-
-Path = tuple[str | int, ...]
-SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, Dict"
+SEEDS = 2**31 - 2**16  # Simulators take an int32, and a batch adds each copy's index.
+DEFAULT_FPS = 30
 
 
 class Gymnasium:
-    def __init__(self, config: EnvConfig, seed: int, video: bool = False) -> None:
-        self._config = config
-        self._seed: int | None = seed
-        self._env = _make(config, renders=video or config.obs == "pixels")
-        self.seconds_per_step = config.action_repeat / (self._env.metadata.get("render_fps") or 30)
-        if config.obs == "pixels":
-            self._env.reset(seed=seed)
-            fields = [Field((), "image", self.render().shape, "uint8", (0,), (255,))]
-        else:
-            fields = [
-                _observation(*leaf, config) for leaf in _leaves(self._env.observation_space, True)
-            ]
-        actions = tuple(_action(*leaf, config) for leaf in _leaves(self._env.action_space, False))
-        self.spaces = Spaces(routing.route(fields, config), actions)
+    def __init__(self, env: Any, config: EnvConfig, seed: int) -> None:
+        self._env, self._config = env, config
+        self.seed: int | None = seed  # Of the next reset.
+        self.seconds_per_step = config.action_repeat / frame_rate(env)
+        pixels = config.obs == "pixels"
+        if pixels or getattr(env, "observation_space", None) is None:
+            self._reset(seed)  # Some learn their spaces from the simulator.
+        self.observation_space = getattr(env, "observation_space", None)
+        if pixels:
+            self.observation_space = gymnasium.spaces.Box(0, 255, self._pixels().shape, np.uint8)
+        self.spaces = read_spaces(
+            self.observation_space, getattr(env, "action_space", None), config
+        )
+        beside = self.spaces.action_classes and not self.spaces.mask_keys
+        self._mask_names = mask_names(config) if beside else ()
+        self._mask_method = None
+        if beside and config.action_mask in ("auto", "action_masks"):
+            self._mask_method = find_method(env, "action_masks")
 
     def reset(self) -> Any:
-        observation, _ = self._env.reset(seed=self._seed)
-        self._seed = None
-        return self._observe(observation)
+        seed, self.seed = self.seed, None
+        if seed is not None:  # An environment may draw from its spaces.
+            for offset, space in enumerate((self._env.observation_space, self._env.action_space)):
+                if space is not None:
+                    space.seed(seed + offset + 1)
+        return self._observe(*self._reset(seed))
 
     def step(self, action: Any) -> Transition:
         total, frames = 0.0, 0
         while True:
-            observation, reward, terminated, truncated, _ = self._env.step(action)
-            total, frames = total + np.asarray(reward, float).item(), frames + 1
-            is_last = bool(terminated or truncated)
+            observation, reward, terminated, truncated, info = checked_step(self._env, action)
+            reward, terminated, truncated = self._numbers(reward, terminated, truncated)
+            total, frames, is_last = total + reward, frames + 1, bool(terminated or truncated)
             if frames == self._config.action_repeat or is_last:
-                return Transition(
-                    self._observe(observation), total, is_last, bool(terminated), frames
-                )
+                observation = self._observe(observation, None if is_last else info or {})
+                return Transition(observation, total, is_last, bool(terminated), frames)
 
     def render(self) -> np.ndarray:
-        try:
-            return np.asarray(self._env.render())
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise DreamerError(f"{self._config.id} cannot render: {error}") from None
+        return as_rgb(rendered(self._env, self._config))
 
     def close(self) -> None:
         self._env.close()
 
-    def _observe(self, observation: Any) -> Any:
-        return self.render() if self._config.obs == "pixels" else observation
+    def _reset(self, seed: int | None) -> tuple[Any, Mapping[str, Any]]:
+        with no_arguments():
+            return checked_reset(self._env, seed=seed and seed % SEEDS)
+
+    def _observe(self, observation: Any, info: Mapping[str, Any] | None) -> Any:
+        """Without `info`, no action follows."""
+        if self._config.obs == "pixels":
+            observation = self._pixels()
+        if info is None:
+            return observation
+        mask = next((info[name] for name in self._mask_names if name in info), None)
+        if mask is None and self._mask_method:
+            mask = self._mask_method()
+        return observation if mask is None else WithMask(observation, mask)
+
+    def _pixels(self) -> np.ndarray:
+        frame = rendered(self._env, self._config)
+        as_it_is = isinstance(frame, np.ndarray) and frame.dtype == np.uint8
+        return frame if as_it_is and frame.shape[2:] in ((), (1,), (3,), (4,)) else as_rgb(frame)
+
+    def _numbers(self, *values: Any) -> list[float]:
+        """Of the reward, `terminated` and `truncated`."""
+        try:
+            return [float(as_array(value).item()) for value in values]
+        except (TypeError, ValueError):
+            pass
+        reward, *flags = (as_array(value).size if value is not None else 0 for value in values)
+        if max(flags) > 1:
+            raise DreamerError(
+                f"{self._config.name} ends {max(flags)} episodes at once, so it is a batch. Make "
+                "it a subclass of gymnasium.vector.VectorEnv, or let it simulate one copy."
+            )
+        if min(flags) == 0:
+            rule = "step() must give terminated and truncated as True or False."
+            raise _wrong_result(self._env, "step", rule, values[1:])
+        fix = ", so add its parts up, with weights of your choice" if reward > 1 else ""
+        rule = f"The reward of step() must be a single number{fix}."
+        raise _wrong_result(self._env, "step", rule, values[0])
 
 
-def _make(config: EnvConfig, renders: bool) -> Any:
-    def make(**extra: Any) -> Any:
-        # Our own checks name the key at fault, and cover every step.
-        return gymnasium.make(config.id, **{"disable_env_checker": True, **extra, **config.kwargs})
+def frame_rate(env: Any) -> float:
+    rate = (env.metadata or {}).get("render_fps")
+    return float(rate) if isinstance(rate, int | float) and rate > 0 else DEFAULT_FPS
 
+
+def find_method(env: Any, name: str) -> Any:
+    """Of the outermost wrapper that has it, or None."""
+    while env is not None and not callable(getattr(env, name, None)):
+        env = getattr(env, "env", None) if env is not getattr(env, "unwrapped", env) else None
+    return getattr(env, name, None)
+
+
+def checked_reset(env: Any, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
+    result = env.reset(**arguments)
+    pair = isinstance(result, tuple | list) and len(result) == 2
+    if not pair or not isinstance(result[1], Mapping | None):
+        raise _wrong_result(env, "reset", mistakes.RESET, result)
+    return result[0], result[1] or {}
+
+
+def checked_step(env: Any, action: Any) -> Any:
+    result = env.step(action)
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise _wrong_result(env, "step", mistakes.STEP, result)
+    return result
+
+
+def _wrong_result(env: Any, method: str, rule: str, result: Any) -> DreamerError:
+    found = " ".join(repr(result).split())
+    return DreamerError(f"{rule} It returned {found:.80}. {mistakes.method_of(env, method)}")
+
+
+def rendered(env: Any, config: EnvConfig) -> Any:
     try:
-        env = make()
-    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        frame = env.render()
+    except NotImplementedError:
+        frame = None
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise DreamerError(f"{config.name} cannot render: {error}") from None
+    if frame is None:
         raise DreamerError(
-            f"env.id={config.id} cannot be made: {' '.join(str(error).split())}"
-        ) from None
-    except TypeError as error:
-        raise DreamerError(f"env.kwargs do not suit {config.id}: {error}") from None
-    if not renders:
-        return env
-    modes = env.metadata.get("render_modes", ())
-    env.close()
-    if "rgb_array" not in modes:
-        raise DreamerError(
-            f"{config.id} has no rgb_array render mode, so it gives no pixels or video."
+            f"{config.name} gives no pixels or video: with render_mode='rgb_array', its render() "
+            "returns no picture."
         )
-    return make(render_mode="rgb_array")
-
-
-def _leaves(space: Any, tuples: bool, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(space, gymnasium.spaces.Dict):
-        for key, child in space.spaces.items():
-            yield from _leaves(child, tuples, (*path, key))
-    elif tuples and isinstance(space, gymnasium.spaces.Tuple):
-        for index, child in enumerate(space.spaces):
-            yield from _leaves(child, tuples, (*path, index))
-    else:
-        yield path, space
-
-
-def _category(path: Path, space: Any) -> Field | None:
-    if isinstance(space, gymnasium.spaces.Discrete):
-        start, count = space.start, space.n
-    elif isinstance(space, gymnasium.spaces.MultiDiscrete):
-        start, count = space.start, space.nvec
-    elif isinstance(space, gymnasium.spaces.MultiBinary):
-        start, count = np.zeros(space.shape, int), 2
-    else:
-        return None
-    low = np.ravel(start).astype(np.int64)
-    high = low + np.ravel(count) - 1
-    return Field(
-        path,
-        "category",
-        tuple(map(int, space.shape)),
-        space.dtype.name,
-        tuple(low.tolist()),
-        tuple(high.tolist()),
-    )
-
-
-def _observation(path: Path, space: Any, config: EnvConfig) -> Field:
-    if isinstance(space, gymnasium.spaces.Box):
-        return routing.box_observation(path, space.shape, space.dtype, space.low, space.high)
-    if field := _category(path, space):
-        binary = isinstance(space, gymnasium.spaces.MultiBinary)
-        return dataclasses.replace(field, kind="vector", low=(0,), high=(1,)) if binary else field
-    field = Field(path, "excluded", (), "object")
-    if not any(routing.covers(name, field.name()) for name in config.exclude):
-        raise DreamerError(
-            f"Observation '{field.name()}' is a {type(space).__name__} space; expected {SUPPORTED} "
-            f"or Tuple. Leave it out with env.exclude=[{field.name()}]."
-        )
-    return field
-
-
-def _action(path: Path, space: Any, config: EnvConfig) -> Field:
-    if isinstance(space, gymnasium.spaces.Box):
-        return routing.box_action(path, space.shape, space.dtype, space.low, space.high, config)
-    if field := _category(path, space):
-        return field
-    name = ".".join(map(str, path)) or "action"
-    raise DreamerError(
-        f"Action '{name}' is a {type(space).__name__} space; expected one of {SUPPORTED}. "
-        "Wrap the environment to convert it."
-    )
+    return frame

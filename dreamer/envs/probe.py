@@ -1,71 +1,183 @@
-"""Try the environment once, in a subprocess, before anything expensive starts."""
+"""Try the environment in a subprocess, before anything expensive starts."""
 
-import traceback
-from contextlib import closing
+import dataclasses
+import sys
+import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dreamer.config import EnvConfig
-from dreamer.envs.codec import Codec, SpaceError, leaf, pick
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.codec import Codec, SpaceError, WithMask, leaf
+from dreamer.envs.contrast import beyond_scale, reread
+from dreamer.envs.lifetime import closed_after, dismiss, dismissible, seed_generators
+from dreamer.envs.mistakes import describe
+from dreamer.envs.pictures import Picture
+from dreamer.envs.protocol import Environment, make_environment
 from dreamer.envs.rendering import find_renderer, select_backend
+from dreamer.envs.sharing import Sharing, find_sharing
 from dreamer.errors import DreamerError
 from dreamer.processes import Child, Failure
 from dreamer.spaces import IMAGE_SIZE, Spaces
 
+SAMPLED_STEPS, SAMPLED_SECONDS, SAMPLED_NUMBERS = 64, 1.0, 2**23
+ASKED_COPIES = 7  # Of a batch. Nobody's default, so one of that size did as it was asked.
+
 
 class Probe(NamedTuple):
     spaces: Spaces
-    renderer: str | None
+    sharing: Sharing
+    batch: int | None  # The size of a VectorEnv; 0 if it has the size that it is asked for.
+    warnings: list[str]  # On `spaces`.
+    renderer: str | None = None
 
 
-def probe_environment(config: EnvConfig, timeout: float, attempts: int) -> Probe:
+def probe_environment(
+    config: EnvConfig, timeout: float, attempts: int, hands_off: bool = False
+) -> Probe:
+    """With `hands_off`, no action is sent, and only one instance is opened."""
     renderer = None
     if config.suite == "dmc" and config.obs == "pixels":
         select_backend(needed=True)  # Once, for all processes.
         renderer = str(find_renderer())
-    child = Child("dreamer.envs.probe:_report", config, attempts)
+    child = Child(f"{__name__}:_report", config, attempts, hands_off, keyboard=True)
     try:
         result = child.receive(timeout)
+        # The first report errs on the safe side, because the trials after it can crash.
+        if isinstance(result, Probe) and isinstance(later := child.receive(timeout), Probe):
+            result = later
     finally:
-        child.stop()
+        dismiss([child], config.close_timeout)
     if result is None:
         raise DreamerError(
-            f"{config.name} did not reset and step within "
-            f"collector.handshake_timeout={timeout:g} s."
+            f"{config.name} did not reset and step within collector.handshake_timeout="
+            f"{timeout:g} s. Raise that if it is slow to start, or waits for a person."
         )
     if isinstance(result, Failure):
         raise DreamerError(
-            result.reason if result.fatal else f"{config.name} does not start.\n{result.reason}"
+            result.reason if result.fatal else f"{config.name} does not start. {result.reason}"
         )
-    return Probe(result, renderer)
+    return result._replace(renderer=renderer)
 
 
-def _report(connection: Connection, config: EnvConfig, attempts: int) -> None:
+def describe_instances(probe: Probe) -> str | None:
+    """A line for people, unless there is nothing to say."""
+    arrangement = {
+        "many": "",
+        "isolated": "each in a process of its own",
+        "one": "one only, which evaluation borrows",
+    }[probe.sharing.instances]
+    line = ", ".join(filter(None, ["batched" * (probe.batch is not None), arrangement]))
+    return ". ".join(filter(None, [line, probe.sharing.reason])) or None
+
+
+def _report(connection: Connection, config: EnvConfig, attempts: int, hands_off: bool) -> None:
     for seed in range(attempts):
         try:
-            return connection.send(_try(config, seed))
+            with dismissible(connection):
+                return _try(connection, config, seed, hands_off)
         except DreamerError:
             raise
-        except Exception:
-            details = traceback.format_exc().rstrip()
-    raise DreamerError(
-        f"{config.name} failed {attempts} times in a row. The last failure:\n{details}"
+        except (Exception, SystemExit) as error:
+            cause = describe(error)
+    times = f" {attempts} times in a row" if attempts > 1 else ""
+    raise DreamerError(f"{config.name} failed{times}. {cause}")
+
+
+def _try(connection: Connection, config: EnvConfig, seed: int, hands_off: bool) -> None:
+    prompts: list[str] = []
+    sys.addaudithook(lambda event, _: prompts.append(event) if event == "builtins.input" else None)
+    seed_generators(seed)
+    with closed_after([], config.close_timeout) as envs:
+        started = time.monotonic()
+        envs.append(env := make_environment(config, seed, copies=ASKED_COPIES))
+        startup, batch = time.monotonic() - started, getattr(env, "size", None)
+        if config.batched and batch is None:
+            raise DreamerError(f"{config.name} has no vector_entry_point; drop env.batched.")
+        if batch == ASKED_COPIES and "num_envs" not in config.kwargs:
+            batch = 0
+        spaces, warnings, seen = _first_look(env, config, hands_off)
+        if hands_off or config.instances != "auto":
+            sharing = Sharing("one" if config.instances == "auto" else config.instances)
+        elif config.suite != "gym":
+            sharing = Sharing("many")
+        elif prompts:
+            sharing = Sharing("one", "It waits for a person")
+        else:
+            sharing = Sharing("isolated", "It crashed or hung while a second instance was tried")
+        connection.send(probe := Probe(spaces, sharing, batch, warnings))
+        # Whatever fails from here on will fail in training too, where it is reported.
+        with suppress(Exception):
+            if config.suite == "gym" and spaces.image_channels:
+                if not hands_off and not prompts:
+                    _sample(env, spaces, seen)
+                probe = _with_evidence(probe, seen, config)
+        with suppress(Exception):
+            if sharing.instances == "isolated" and config.instances == "auto":
+                probe = probe._replace(sharing=find_sharing(env, Codec(spaces), config, startup))
+    connection.send(probe)
+
+
+def _first_look(
+    env: Environment, config: EnvConfig, hands_off: bool
+) -> tuple[Spaces, list[str], list[Any]]:
+    """The spaces with any action mask, warnings, and the images of each observation so far."""
+    spaces, warnings = env.spaces, list[str]()
+    # Even a reset may move a device, so it is made only if it can tell something new.
+    if hands_off and not (spaces.image_channels or spaces.action_classes):
+        return spaces, warnings, []
+    observation = env.reset()
+    spaces = spaces.with_mask(spaces.masked or isinstance(observation, WithMask))
+    try:
+        Codec(spaces).legal(observation)
+    except SpaceError as error:
+        if config.action_mask != "auto":
+            raise
+        spaces = spaces.with_mask(False)
+        warnings.append(f"{error} It is not applied.")
+    if config.action_mask not in ("auto", None) and not spaces.masked:
+        raise DreamerError(
+            f"env.action_mask names '{config.action_mask}', but after a reset neither the "
+            "observation nor info has that key, or there is no discrete action."
+        )
+    codec = Codec(spaces)
+    seen = [_check(codec, observation)]
+    if not hands_off:
+        step = env.step(codec.random_action(observation, np.random.default_rng(0), reach=0))
+        if not step.is_last:  # The last observation may be missing, or broken by a crash.
+            seen.append(_check(codec, step.observation))
+        if isinstance(step.observation, WithMask) and not warnings:
+            spaces = spaces.with_mask(True)
+    return spaces, warnings, seen
+
+
+def _sample(env: Environment, spaces: Spaces, seen: list[Any]) -> None:
+    codec, generator = Codec(spaces), np.random.default_rng(0)
+    steps = min(SAMPLED_STEPS, SAMPLED_NUMBERS // sum(f.size for f in spaces.observed("image")))
+    deadline, observation = time.monotonic() + SAMPLED_SECONDS, env.reset()
+    while len(seen) < steps and time.monotonic() < deadline:
+        step = env.step(codec.random_action(observation, generator))
+        observation = env.reset() if step.is_last else step.observation
+        seen.append([leaf(observation, field).copy() for field in spaces.observed("image")])
+
+
+def _with_evidence(probe: Probe, seen: list[Any], config: EnvConfig) -> Probe:
+    spaces = probe.spaces
+    verdicts = {
+        field: reread(field, list(samples), config)
+        for field, samples in zip(spaces.observed("image"), zip(*seen, strict=True), strict=True)
+    }
+    fields = tuple(verdicts.get(field, (field,))[0] for field in spaces.observations)
+    return probe._replace(
+        spaces=dataclasses.replace(spaces, observations=fields),
+        warnings=probe.warnings + [warning for _, warning in verdicts.values() if warning],
     )
 
 
-def _try(config: EnvConfig, seed: int) -> Spaces:
-    with closing(make_environment(config, seed)) as env:
-        codec = Codec(env.spaces)
-        _check(codec, env.reset())
-        action = pick(codec.actions(np.zeros((1, env.spaces.action_size), np.float32)), 0)
-        _check(codec, env.step(action).observation)
-        return env.spaces
-
-
-def _check(codec: Codec, observation: Any) -> None:
+def _check(codec: Codec, observation: Any) -> list[np.ndarray]:
+    """Returns copies of the images."""
     spaces = codec.spaces
     scratch = {
         "vector": np.zeros((1, spaces.vector_size)),
@@ -78,14 +190,8 @@ def _check(codec: Codec, observation: Any) -> None:
         if np.dtype(field.dtype).kind != "f" and value.dtype.kind == "f":
             raise SpaceError(
                 f"Observation '{field.name()}' should have dtype {field.dtype}, "
-                f"but has {value.dtype}."
+                f"but has {value.dtype}. Convert it, or correct its Box."
             )
-        # An image is scaled by its bounds, so values beyond them would be lost.
-        if field.kind == "image" and field.high:
-            low, high = field.low[0], field.high[0]
-            slack = 0.01 * (high - low)
-            if value.min() < low - slack or value.max() > high + slack:
-                raise SpaceError(
-                    f"Observation '{field.name()}' should lie in [{low:g}, {high:g}], "
-                    f"but spans [{value.min():g}, {value.max():g}]."
-                )
+        if field.kind == "image" and field.high and (lost := beyond_scale(Picture(field), value)):
+            raise SpaceError(lost)
+    return [leaf(observation, field).copy() for field in spaces.observed("image")]

@@ -1,4 +1,4 @@
-"""Finding a way to render without a display.
+"""Finding a way to render without a display, and reading what is rendered.
 
 dm_control reads MUJOCO_GL once, at import, and a broken backend can crash the process, so each
 candidate is tried in a subprocess.
@@ -8,8 +8,11 @@ import functools
 import os
 import subprocess
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from dreamer.envs.codec import as_array
 from dreamer.errors import DreamerError
 
 PROBE_TIMEOUT = 60
@@ -64,6 +67,25 @@ def select_backend(needed: bool) -> None:
         os.environ["MUJOCO_GL"], os.environ[OUR_CHOICE] = find_renderer()
     elif not os.environ.get("MUJOCO_GL"):  # Left unset, dm_control looks for a window system.
         os.environ["MUJOCO_GL"], os.environ[OUR_CHOICE] = "disable", ""
+
+
+def as_rgb(rendered: Any) -> np.ndarray:
+    """uint8 [H, W, 3], from a frame or a list of frames in any of the usual forms."""
+    if hasattr(rendered, "convert"):  # A Pillow image, which may have a palette.
+        rendered = rendered.convert("RGB")
+    frame = as_array(rendered)
+    frame = frame[-1] if frame.ndim == 4 and len(frame) else frame
+    frame = frame[..., None] if frame.ndim == 2 else frame
+    if frame.ndim == 3 and frame.shape[-1] > 4:
+        frame = np.moveaxis(frame, 0, -1)
+    if frame.ndim != 3 or frame.shape[-1] > 4 or not frame.size or frame.dtype.kind not in "fiub":
+        found = f"an array of shape {frame.shape}" if frame.ndim else f"{rendered!r:.40}"
+        raise DreamerError(f"render() must return a picture [height, width, 3], not {found}.")
+    frame = frame[..., :3] if frame.shape[-1] >= 3 else frame[..., [0, 0, 0]]
+    if frame.dtype == np.uint8:
+        return frame
+    unit = frame.dtype.kind in "fb" and frame.max() < 1.5
+    return (np.nan_to_num(frame) * (255.0 if unit else 1.0)).round().clip(0, 255).astype(np.uint8)
 
 
 @functools.cache

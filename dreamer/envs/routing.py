@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from dreamer.config import EnvConfig
+from dreamer.envs.pictures import channels_last
 from dreamer.errors import DreamerError, suggest
-from dreamer.spaces import Field
+from dreamer.spaces import IMAGE_SIZE, UNBOUNDED, Field, KeyPath
 
-UNBOUNDED = 1e9  # dm_control's lqr writes 1e10 for "no bound".
 MAX_CHANNELS = 32
+MAX_TABLE = 8192  # Numbers. A larger array is too much for the vector encoder.
 
 
 def box_observation(
-    path: tuple[str | int, ...], shape: tuple[int, ...], dtype: Any, low: Any, high: Any
+    path: KeyPath, shape: tuple[int, ...], dtype: Any, low: Any, high: Any
 ) -> Field:
     """A field for an array: an image if it looks like one, otherwise a vector."""
     dtype = np.dtype(dtype)
@@ -29,8 +30,17 @@ def box_observation(
         if lowest < highest < UNBOUNDED:
             bounds["high"] = (highest,)
     field = Field(path, "vector", shape, dtype.name, height_axis=axis, **bounds)
+    scale = np.stack([channels_last(field, np.asarray(bound, float)) for bound in (low, high)])
+    scale = scale.clip(-UNBOUNDED, UNBOUNDED)  # [2, H, W, C]
+    by_element = (scale != scale[:, :1, :1]).any()
+    if by_element or (scale != scale[..., :1]).any():
+        black, white = (scale if by_element else scale[:, 0, 0]).reshape(2, -1).tolist()
+        field = dataclasses.replace(field, black=tuple(black), white=tuple(white))
+    side = min(field.height_width)
     shortest_side = 8 if dtype == np.uint8 and highest == 255 else 16
-    if min(field.height_width) >= shortest_side and field.channels <= MAX_CHANNELS:
+    # Light and depth have a lower bound, and one scale over the whole picture.
+    table = (by_element or not field.low) and side < IMAGE_SIZE and field.size <= MAX_TABLE
+    if side >= shortest_side and field.channels <= MAX_CHANNELS and not table:
         return dataclasses.replace(field, kind="image")
     return field
 
@@ -67,7 +77,7 @@ def covers(name: str, key: str) -> bool:
 
 
 def box_action(
-    path: tuple[str | int, ...],
+    path: KeyPath,
     shape: tuple[int, ...],
     dtype: Any,
     low: Any,

@@ -10,7 +10,7 @@ from dreamer.config import LearnerConfig
 from dreamer.learning import behaviour, world
 from dreamer.learning.execution import Execution
 from dreamer.maths.returns import return_scale, updated_return_range
-from dreamer.maths.transforms import updated_moments
+from dreamer.maths.transforms import typical, updated_moments
 from dreamer.models.agent import Agent
 from dreamer.models.views import detached
 from dreamer.profiling import span
@@ -146,7 +146,7 @@ class Objective:
         if self.standardise and "vector" in window.observation:
             vectors = self.gather(window.observation["vector"])
             statistics["encoder.moments"] = updated_moments(
-                agent.encoder.moments, vectors, MOMENTS_RATE
+                agent.encoder.moments, vectors, MOMENTS_RATE, typical(vectors)
             )
         if self.config.scale_rewards:
             # Updated before use, so that the first reward after a long drought is not huge.

@@ -77,6 +77,8 @@ def world_losses(
     rssm, state = agent.rssm, agent.rssm.split(features)
     losses = agent.decoder.losses(state, agent.encoder.targets(observation))
     losses["reward"] = agent.reward.loss(agent.reward(features), reward)
+    if "mask" in observation:
+        losses["mask"] = agent.actor.mask_loss(features, observation["mask"])
     if agent.continuation is not None:
         logit = agent.continuation(features)
         losses["continuation"] = agent.continuation.loss(logit, is_terminal, config.discount)

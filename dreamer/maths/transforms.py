@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from dreamer.spaces import FAR
+
+FREAK_SPANS = 20  # For a Gaussian, about 75 deviations.
+
 
 def symlog(x: Tensor) -> Tensor:
     return x.sign() * x.abs().log1p()
@@ -12,15 +16,35 @@ def symexp(x: Tensor) -> Tensor:
     return x.sign() * x.abs().expm1()
 
 
-def updated_moments(moments: Tensor, samples: Tensor, slowest_rate: float) -> Tensor:
+def typical(samples: Tensor) -> Tensor:
+    """bool [N, D]: which of `samples` [N, D] are neither infinite nor freak values of their column.
+
+    A freak lies far outside the bulk, both by the bulk's own span and in absolute terms: a rare
+    event in a column that otherwise barely moves is a signal, and has to set the scale.
+    """
+    finite, tail = samples.abs() < FAR, len(samples) // 32 + 1
+    low, high = (
+        sign * torch.where(finite, sign * samples, -FAR).topk(tail, 0).values[-1]
+        for sign in (-1, 1)
+    )
+    margin = torch.where(high > low, (FREAK_SPANS * (high - low)).clamp(min=1e2), 1e4)
+    return finite & ((low > high) | ((samples >= low - margin) & (samples <= high + margin)))
+
+
+def updated_moments(
+    moments: Tensor, samples: Tensor, slowest_rate: float, counted: Tensor | None = None
+) -> Tensor:
     """Blend `samples` [N, D] into `moments` [3, D]: mean, variance and batches seen.
 
     A plain average at first, so that the starting values are forgotten at once, then a moving one.
+    Only the samples that are true in `counted` [N, D] count.
     """
     mean, variance, count = moments
     rate = (1 / (count + 1)).clamp(min=slowest_rate)
-    shift = samples.mean(0) - mean
-    variance = (
-        torch.lerp(variance, samples.var(0, correction=0), rate) + rate * (1 - rate) * shift**2
-    )
-    return torch.stack([mean + rate * shift, variance, count + 1])
+    counted = torch.ones_like(samples, dtype=torch.bool) if counted is None else counted
+    number = counted.sum(0)
+    centre = torch.where(counted, samples, 0).sum(0) / number
+    spread = torch.where(counted, samples - centre, 0).square().sum(0) / number
+    shift = centre - mean
+    variance = torch.lerp(variance, spread, rate) + rate * (1 - rate) * shift**2
+    return torch.where(number > 0, torch.stack([mean + rate * shift, variance, count + 1]), moments)

@@ -57,6 +57,8 @@ class Acting:
             action_noise = torch.zeros_like(self._action)
         else:
             action_noise = actor.noise(batch, generator)
+        if (mask := observation.get("mask")) is not None:
+            action_noise = actor.restrict(action_noise, mask := mask.to(self.device))
         if behaviour in ("random", "constant"):
             self._action = actor.blind(action_noise)
             return self._action
@@ -71,14 +73,14 @@ class Acting:
             self.state, self._action, observation, is_first.to(self.device), noise, action_noise
         )
         if behaviour == "likeliest":
-            self._action = self._likeliest(self.state.features())
+            self._action = self._likeliest(self.state.features(), mask)
         if behaviour == "explore":
             self._action = actor.explore(self._action, generator)
         return self._action
 
-    def _likeliest(self, features: Tensor) -> Tensor:
+    def _likeliest(self, features: Tensor, mask: Tensor | None) -> Tensor:
         actor = self.controller.actor
         noise = actor.noise((LIKELIEST_OF, len(features)), self._generator)
-        candidates = actor(features, noise)
+        candidates = actor(features, noise if mask is None else actor.restrict(noise, mask))
         best = candidates.log_prob.argmax(0)
         return candidates.action[best, torch.arange(len(features), device=self.device)]

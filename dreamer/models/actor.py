@@ -23,6 +23,9 @@ from dreamer.models.layers import MLP, Linear
 from dreamer.spaces import Spaces
 
 SOFTPLUS_START = math.log(math.expm1(5.0))  # A softplus deviation starts near 5.
+# Taken from a logit. A choice that is illegal must lose even to one that is only thought to be.
+ILLEGAL, THOUGHT_ILLEGAL = 1e4, 1e2
+DOUBTED_LOGIT = -3.0  # A choice is thought illegal only if its chance of being legal is under 5%.
 
 
 class Decision(NamedTuple):
@@ -45,11 +48,28 @@ class Actor(nn.Module):
             self.mean = Linear(style, width, self.continuous, scale)
             self.deviation = Linear(style, width, self.continuous, scale)
         self.choices = nn.ModuleList(Linear(style, width, n, scale) for n in self.classes)
+        self.legality = None  # Predicts the environment's action mask, which imagination lacks.
+        if spaces.masked:
+            self.legality = nn.Sequential(
+                MLP(style, inputs, config.width), Linear(style, config.width, sum(self.classes), 0)
+            )
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """[*shape, A]: normal for continuous values, then Gumbel for choices."""
         normal = normal_noise((*shape, self.continuous), generator)
         return torch.cat([normal, gumbel_noise((*shape, sum(self.classes)), generator)], -1)
+
+    def restrict(self, noise: Tensor, mask: Tensor) -> Tensor:
+        """Noise [..., A] with which no choice is made that is false in `mask` [..., choices]."""
+        normal, gumbel = noise.split([self.continuous, sum(self.classes)], -1)
+        return torch.cat([normal, gumbel - ILLEGAL * (1 - mask.float())], -1)
+
+    def mask_loss(self, features: Tensor, mask: Tensor) -> Tensor:
+        """[N]. A final row has no legal choice, and teaches nothing."""
+        assert self.legality is not None
+        legal, logits = mask.float(), self.legality(features).float()
+        errors = F.binary_cross_entropy_with_logits(logits, legal, reduction="none")
+        return errors.sum(-1) * legal.sum(-1).clamp(max=1)
 
     def forward(self, features: Tensor, noise: Tensor, reparameterise: bool = False) -> Decision:
         """Sample from features [..., F] with noise [..., A]. Zero noise gives the mode.
@@ -59,8 +79,8 @@ class Actor(nn.Module):
         hidden = self.trunk(features)
         normal, *gumbels = noise.split([self.continuous, *self.classes], -1)
         parts = [self._continuous(hidden, normal, reparameterise)] if self.continuous else []
-        for linear, gumbel in zip(self.choices, gumbels, strict=True):
-            choice = OneHot(linear(hidden)[..., None, :])
+        for logits, gumbel in zip(self._logits(features, hidden), gumbels, strict=True):
+            choice = OneHot(logits[..., None, :])
             chosen = choice.sample(gumbel[..., None, :]).detach()
             parts.append(Decision(chosen[..., 0, :], choice.log_prob(chosen), choice.entropy()))
         actions, log_probs, entropies = zip(*parts, strict=True)
@@ -71,8 +91,8 @@ class Actor(nn.Module):
         hidden = self.trunk(features)
         normal, *gumbels = noise.split([self.continuous, *self.classes], -1)
         parts = [self._distribution(hidden).sample(normal)] if self.continuous else []
-        for linear, gumbel in zip(self.choices, gumbels, strict=True):
-            parts.append(OneHot(linear(hidden)).sample(gumbel))
+        for logits, gumbel in zip(self._logits(features, hidden), gumbels, strict=True):
+            parts.append(OneHot(logits).sample(gumbel))
         return torch.cat(parts, -1)
 
     def explore(self, action: Tensor, generator: torch.Generator) -> Tensor:
@@ -89,6 +109,15 @@ class Actor(nn.Module):
         normal, *gumbels = noise.split([self.continuous, *self.classes], -1)
         choices = [one_hot(gumbel.argmax(-1), gumbel.shape[-1]) for gumbel in gumbels]
         return torch.cat([torch.erf(normal / math.sqrt(2)), *choices], -1)
+
+    def _logits(self, features: Tensor, hidden: Tensor) -> list[Tensor]:
+        """[..., classes] for each choice."""
+        logits = [linear(hidden) for linear in self.choices]
+        if self.legality is None:
+            return logits
+        barred = (DOUBTED_LOGIT - self.legality(features).detach().float()).sign().clamp(min=0)
+        pairs = zip(logits, barred.split(self.classes, -1), strict=True)
+        return [own.float() - THOUGHT_ILLEGAL * flags for own, flags in pairs]
 
     def _distribution(self, hidden: Tensor) -> TanhNormal | IndependentNormal:
         config = self.config

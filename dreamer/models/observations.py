@@ -11,7 +11,7 @@ from dreamer.maths.transforms import symexp, symlog
 from dreamer.models.images import IMAGE_DECODERS, IMAGE_ENCODERS
 from dreamer.models.layers import MLP, Linear
 from dreamer.models.rssm import State
-from dreamer.spaces import Spaces
+from dreamer.spaces import FAR, Spaces
 
 
 def unit_moments(size: int) -> Tensor:
@@ -25,6 +25,8 @@ class Encoder(nn.Module):
     def __init__(self, config: ModelConfig, spaces: Spaces) -> None:
         super().__init__()
         self.classes = spaces.category_classes
+        # Infinity reads as 19 deviations out or, in the environment's own units, as 160,000.
+        self._far = 3.0 if config.vector.standardise else 12.0
         self.register_buffer("moments", unit_moments(spaces.vector_size))
         self.vector = self.image = None
         self.outputs = 0
@@ -41,7 +43,10 @@ class Encoder(nn.Module):
         """Observations [N, ...] as the encoder reads them and the decoder predicts them."""
         targets = {}
         if "vector" in observation:
-            targets["vector"] = symlog((observation["vector"] - self.moments[0]) / self._spread())
+            vector = observation["vector"]
+            scaled = symlog((vector - self.moments[0]) / self._spread())
+            far = (vector.abs() == FAR).float()
+            targets["vector"] = torch.lerp(scaled, self._far * vector.sign(), far)
         if "category" in observation:
             indices = observation["category"].unbind(-1)
             pairs = zip(indices, self.classes, strict=True)

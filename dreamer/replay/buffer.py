@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from dreamer.records import LATENT_KEYS, numpy_views
+from dreamer.replay.rewards import RewardCap
 from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import RowIndex, Storage
 
@@ -19,7 +20,15 @@ Segment = dict[str, torch.Tensor]
 
 
 class ReplayBuffer:
-    def __init__(self, storage: Storage, window: int, online: bool = False, seed: int = 0) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        window: int,
+        online: bool = False,
+        seed: int = 0,
+        cap_rewards: bool = False,
+    ) -> None:
+        self._cap = RewardCap() if cap_rewards else None
         self.storage = storage
         self.sampler = SliceSampler(storage, window, online, seed)
         self._saved = np.zeros(storage.streams, np.int64)
@@ -28,16 +37,22 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return len(self.storage)
 
-    def append(self, first_stream: int, rows: TensorDict) -> None:
-        """Add `rows` [steps, E] to E neighbouring streams."""
-        index = self.storage.append(first_stream, rows)
-        self._unsaved_latents[self.storage.positions(index)] = True
+    def append(self, first_stream: int, rows: TensorDict, kept: np.ndarray | None = None) -> None:
+        """Add `rows` [steps, E], or those that `kept` flags, to E neighbouring streams."""
+        index = self.storage.append(first_stream, rows, kept)
+        positions = self.storage.positions(index)
+        self._unsaved_latents[positions] = True
         self.sampler.queue_new_windows()
+        if self._cap:
+            self._cap.add(self.storage.columns["reward"][positions])
 
     def sample(self, batch_size: int) -> tuple[TensorDict, RowIndex]:
         """Rows [batch_size, window], and where they came from."""
         index = self.sampler.draw(batch_size)
-        return self[index], index
+        rows = self.storage.read(index)
+        if self._cap:
+            self._cap.apply(rows["reward"].numpy())
+        return TensorDict(rows, batch_size=index.serial.shape), index
 
     def __getitem__(self, index: RowIndex) -> TensorDict:
         return TensorDict(self.storage.read(index), batch_size=index.serial.shape)
@@ -91,6 +106,8 @@ class ReplayBuffer:
             positions = storage.write(RowIndex(values.pop("stream"), values.pop("serial")), values)
             if not values.keys() <= set(LATENT_KEYS):
                 found[positions] = True
+                if self._cap:
+                    self._cap.add(storage.columns["reward"][positions])
         if lost := len(self) - int(np.count_nonzero(found)):
             for stream in range(storage.streams):
                 self._close_gaps(stream, found)

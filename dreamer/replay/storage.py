@@ -36,8 +36,10 @@ class Storage:
     def __len__(self) -> int:
         return int((self.cursor - self.oldest).sum())
 
-    def append(self, first_stream: int, rows: TensorDict) -> RowIndex:
-        """Add `rows` [steps, E] to E neighbouring streams, and move their cursors."""
+    def append(
+        self, first_stream: int, rows: TensorDict, kept: np.ndarray | None = None
+    ) -> RowIndex:
+        """Add `rows` [steps, E], or those that `kept` flags, to E neighbouring streams."""
         values = numpy_views(rows)
         if values.keys() != self.columns.keys():
             raise DreamerError(
@@ -48,6 +50,10 @@ class Storage:
         index = RowIndex(
             *np.broadcast_arrays(streams, self.cursor[streams] + np.arange(steps)[:, None])
         )
+        if kept is not None:
+            steps, serials = kept.sum(0), self.cursor[streams] + kept.cumsum(0) - 1
+            index = RowIndex(index.stream, serials).select(kept)
+            values = {key: value[kept] for key, value in values.items()}
         self.cursor[streams] += steps
         self.oldest = np.maximum(self.oldest, self.cursor - self.length)
         try:

@@ -13,7 +13,10 @@ FIXED = (
     "recipe", "size", "seed", "env.", "model.", "collector.envs",
     "learner.scale_rewards", "learner.value_includes_arrival", "learner.optimiser.rule",
 )  # fmt: skip
-FREE = ("model.actor.evaluation", "model.actor.exploration_std")
+FREE = (
+    "model.actor.evaluation", "model.actor.exploration_std",
+    "env.instances", "env.batched", "env.close_timeout",
+)  # fmt: skip
 SHOWN = 6
 
 
@@ -28,8 +31,8 @@ def differences(stored: Config, wanted: Config) -> dict[str, str]:
 def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, ranks: int) -> None:
     changes = differences(checkpoint.config, config)
     refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE]
-    if not refused and checkpoint.spaces != spaces:
-        before, after = ({*s.observations, *s.actions} for s in (checkpoint.spaces, spaces))
+    before, after = checkpoint.spaces.declared(), spaces.declared()
+    if not refused and before != after:
         refused.append(
             f"the environment's spaces {_describe(before - after)} -> {_describe(after - before)}"
         )

@@ -9,18 +9,11 @@ from tqdm import tqdm
 from dreamer.spaces import Field, Spaces
 
 LINE_SECONDS = 10.0
-ENCODERS = {
-    "vector": "vector encoder",
-    "category": "one-hot, vector encoder",
-    "image": "image encoder",
-    "excluded": "excluded",
-}
 
 
 def print_summary(spaces: Spaces, facts: Mapping[str, object]) -> None:
     lines = [
-        ("observes", f"{_shape(f, 'observation')} -> {ENCODERS[f.kind]}")
-        for f in spaces.observations
+        ("observes", f"{_shape(f, 'observation')} -> {f.reading()}") for f in spaces.observations
     ]
     for field in spaces.actions:
         values = (
@@ -29,6 +22,9 @@ def print_summary(spaces: Spaces, facts: Mapping[str, object]) -> None:
             else f"from {list(field.classes)} choices"
         )
         lines.append(("acts", f"{_shape(field, 'action')} {values}"))
+    if spaces.masked:
+        source = ", ".join(spaces.mask_keys) or "the mask in info, or from action_masks()"
+        lines.append(("acts", f"only as {source} allows"))
     first, *rest = ((name, str(fact)) for name, fact in facts.items() if fact is not None)
     for name, text in (first, *lines, *rest):
         print(f"{name:<12}{text}", flush=True)

@@ -22,7 +22,7 @@ class VideoWriter:
         """The first frame sets the size and the rate."""
         if self._encoder is None:
             self._path.open("wb").close()  # ffmpeg's failure to do so would go unnoticed.
-            size = (frame.shape[1], frame.shape[0])
+            self._size = size = (frame.shape[1], frame.shape[0])
             self._encoder = imageio_ffmpeg.write_frames(
                 str(self._path),
                 size,
@@ -32,6 +32,8 @@ class VideoWriter:
                 ffmpeg_log_level="error",
             )
             self._encoder.send(None)
+        if frame.shape[1::-1] != self._size:
+            frame = np.asarray(Image.fromarray(frame).resize(self._size))
         self._encoder.send(np.ascontiguousarray(frame))
 
     def close(self) -> None:

@@ -70,6 +70,7 @@ class Reports:
         monitor: Monitor,
         timers: Timers,
         stop: StopSignal,
+        evaluator: Evaluator,
     ) -> None:
         self._stop, self._failures = stop, Counter[object]()
         self._config, self._videos, self._learner, self._pipeline = (
@@ -79,7 +80,7 @@ class Reports:
             pipeline,
         )
         self._storage, self._monitor, self._timers = storage, monitor, timers
-        self._evaluator = Evaluator(config, learner.spaces)
+        self._evaluator = evaluator
         self._evaluating_at = self._status_at = self._dreamt_at = frames = monitor.counters.frames
         self._status_due = Every(config.log.every_frames, frames)
         self._evaluation_due = Every(config.eval.every_frames, frames)
@@ -123,10 +124,13 @@ class Reports:
     @_optional
     def _write_status(self) -> None:
         self._status_at, learner = self._monitor.counters.frames, self._learner
+        counters = self._monitor.counters
+        rows = learner.config.batch_size * learner.config.length * learner.ranks.count
         metrics = {name: float(value) for name, value in self._pipeline.metrics.items()}
         metrics |= {
             "learner/skipped_updates": int(learner.skips),
             "learner/compiled": int(learner.compiled),
+            "learner/train_ratio": counters.updates * rows / max(1, counters.steps),
         }
         self._monitor.write_status(
             metrics | {"replay/rows": len(self._storage)}, self._timers.take()

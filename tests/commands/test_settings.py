@@ -185,7 +185,13 @@ def test_an_experiment_sets_several_groups(words, tmp_path, monkeypatch, capsys)
 
 
 def test_every_shipped_environment_loads():
-    names = {path.stem for path in CONFIGS.glob("env/*.yaml")} - {"dmc", "gym"}
+    names = {path.stem for path in CONFIGS.glob("env/*.yaml")} - {
+        "dmc",
+        "gym",
+        "atari",
+        "minatar",
+        "crafter",
+    }
     assert all(
         make_environment(load_config([f"env={name}"]).env, 0).spaces.action_size for name in names
     )

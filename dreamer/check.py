@@ -1,0 +1,90 @@
+"""Step an environment for a few seconds, and report what training would make of it."""
+
+import dataclasses
+import logging
+import statistics
+
+from dreamer.cli.command import make_parser, run_command
+from dreamer.cli.training import load_config
+from dreamer.envs.probe import describe_instances, probe_environment
+from dreamer.envs.survey import Extent, Survey, survey_environment
+from dreamer.runs.console import print_summary
+
+log = logging.getLogger("dreamer.check")
+
+
+def main() -> None:
+    parser = make_parser("check", __doc__, settings="train")
+    parser.add_argument("-cd", "--config-dir", action="append", default=[], help="as for train")
+    arguments = parser.parse_intermixed_args()
+    config = load_config(arguments.overrides, arguments.config_dir)
+    env, limit = config.env, config.collector.handshake_timeout
+    if config.collector.realtime:
+        log.info("This sends random actions to the device.")
+        env = dataclasses.replace(env, instances="one")
+    probe = probe_environment(env, limit, config.collector.max_failures)
+    facts = {
+        "task": f"{env.name} from {env.obs}, action repeat {env.action_repeat}",
+        "instances": describe_instances(probe) or "many can be open side by side",
+        "renderer": probe.renderer,
+    }
+    print_summary(probe.spaces, facts)
+    survey = survey_environment(env, probe.spaces, config.seed, limit)
+    for name, text in _findings(survey):
+        print(f"{name:<12}{text}", flush=True)
+    for warning in (*probe.warnings, *_warnings(survey)):
+        log.warning("%s", warning)
+
+
+def _findings(survey: Survey) -> list[tuple[str, str]]:
+    rewards, lengths, speed = survey.rewards, survey.lengths, len(survey.rewards) / survey.seconds
+    paid = sum(reward != 0 for reward in rewards) / len(rewards)
+    episodes = f"none ended in {len(rewards):,} steps"
+    if lengths:
+        episodes = (
+            f"{len(lengths):,} of {min(lengths):,} to {max(lengths):,} steps, mean "
+            f"{statistics.fmean(lengths):.4g}; {survey.terminated:,} terminated"
+        )
+    return [
+        *(("range", f"{name} {_range(extent)}") for name, extent in survey.extents.items()),
+        (
+            "reward",
+            f"{min(rewards):.4g} to {max(rewards):.4g}, mean {statistics.fmean(rewards):.4g}, "
+            f"not 0 in {paid:.1%} of steps",
+        ),
+        ("episodes", episodes),
+        ("speed", f"{speed:,.{0 if speed >= 10 else 2}f} steps a second, with resets"),
+        ("seed", "repeats" if survey.repeats else "does not repeat"),
+    ]
+
+
+def _range(extent: Extent) -> str:
+    declared = "no bounds" if extent.declared is None else "[{:g}, {:g}]".format(*extent.declared)
+    return f"seen in [{extent.least:.4g}, {extent.most:.4g}], declared {declared}"
+
+
+def _warnings(survey: Survey) -> list[str]:
+    warnings = []
+    for name, extent in survey.extents.items():
+        if extent.outside:
+            harm = "An image is cut off there" if extent.is_image else "That does training no harm"
+            warnings.append(
+                f"Observation '{name}' left its bounds in {extent.outside:,} steps. {harm}."
+            )
+        if extent.nans:
+            warnings.append(
+                f"Observation '{name}' had a NaN in {extent.nans:,} steps. Unless the step ends "
+                "its episode, training cuts the episode there."
+            )
+    if not any(survey.rewards):
+        warnings.append("Random actions earned no reward, so learning may be slow to start.")
+    if not survey.repeats:
+        warnings.append(
+            "Runs will not repeat. In reset, call super().reset(seed=seed), and draw from "
+            "self.np_random."
+        )
+    return warnings
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,55 @@
+"""How many workers and environments a run gets, once its environment has been tried."""
+
+import dataclasses
+
+import torch
+
+from dreamer.config import Config
+from dreamer.devices import choose_workers, learner_threads
+from dreamer.envs.probe import Probe
+from dreamer.errors import DreamerError
+from dreamer.spaces import Spaces
+
+MOST_ISOLATED = 64  # Processes. Beyond this it takes the user's word to start them.
+
+
+def plan_collection(config: Config, probe: Probe, learner: torch.device) -> Config:
+    """`config` with what it leaves open filled in, and with no more than the environment allows."""
+    collector, instances, batched = (
+        config.collector,
+        probe.sharing.instances,
+        probe.batch is not None,
+    )
+    workers, envs = collector.workers, collector.envs
+    if batched and instances == "isolated" and collector.kind == "inline":
+        instances = "one"
+    if instances == "one":
+        workers, envs = 1, envs if batched else 1
+    elif workers is None:
+        spread = collector.kind == "process" and not batched
+        workers = choose_workers(envs, learner) if spread else 1
+    if probe.batch:
+        envs = workers * probe.batch
+    if instances == "isolated" != config.env.instances and not batched and envs > MOST_ISOLATED:
+        raise DreamerError(
+            f"{probe.sharing.reason}. Set env.instances=isolated to give each of the {envs} a "
+            "process, or env.instances=many if they share nothing."
+        )
+    least_rows = envs * max(config.learner.window, collector.rollout_length)
+    if config.replay.capacity < least_rows:
+        raise DreamerError(f"replay.capacity must be at least {least_rows}, for {envs} copies.")
+    return dataclasses.replace(
+        config,
+        # The kernels would take every core, the device's too.
+        threads=config.threads or (learner_threads(workers) if collector.realtime else None),
+        env=dataclasses.replace(config.env, instances=instances, batched=batched),
+        collector=dataclasses.replace(collector, workers=workers, envs=envs),
+    )
+
+
+def check_repeat(config: Config, spaces: Spaces) -> None:
+    if spaces.masked and config.env.action_repeat > 1:
+        raise DreamerError(
+            "An action that is repeated may no longer be legal. Set env.action_repeat=1, or "
+            "ignore the environment's action mask with env.action_mask=null."
+        )

@@ -1,0 +1,154 @@
+"""A Gymnasium VectorEnv, in any of its three ways of starting the next episode."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dreamer.config import EnvConfig
+from dreamer.envs.codec import Codec, WithMask, as_array, pick
+from dreamer.envs.gym import SEEDS, checked_reset, checked_step, find_method, frame_rate, rendered
+from dreamer.envs.gym_spaces import mask_names, read_spaces
+from dreamer.envs.making import gymnasium, no_arguments
+from dreamer.envs.protocol import Transition
+from dreamer.envs.rendering import as_rgb
+from dreamer.errors import DreamerError
+
+NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+
+
+class Arrival(NamedTuple):
+    """What a step of the batch meant for one copy. Either may be None, but not both."""
+
+    transition: Transition | None
+    start: Any  # The first observation of a new episode, which follows the transition.
+
+
+class Batched:
+    """`reset_all` and `step_all` drive the batch. As an `Environment`, it is the first copy."""
+
+    def __init__(self, env: Any, config: EnvConfig, seed: int) -> None:
+        if config.obs == "pixels" or config.action_repeat > 1:
+            raise DreamerError(
+                f"{config.name} is a VectorEnv, which takes only env.obs=state and "
+                "env.action_repeat=1. Render, or repeat actions, inside the environment."
+            )
+        self._env, self._config, self.size = env, config, int(env.num_envs)
+        self.seed: int | None = seed  # Of the next reset.
+        self.seconds_per_step = 1 / frame_rate(env)
+        self.observation_space = getattr(env, "single_observation_space", None)
+        self.spaces = read_spaces(
+            self.observation_space, getattr(env, "single_action_space", None), config, "single_"
+        )
+        self._batch_space = gymnasium.vector.utils.batch_space(self.observation_space, self.size)
+        mode = env.metadata.get("autoreset_mode", NEXT_STEP)
+        self._mode = getattr(mode, "value", mode)
+        if self._mode not in (NEXT_STEP, SAME_STEP, DISABLED):
+            raise self._wrong_mode(f"{mode!r} is none")
+        self._ended = np.zeros(self.size, bool)
+        beside = self.spaces.action_classes and not self.spaces.mask_keys
+        self._mask_names = mask_names(config) if beside else ()
+        self._mask_method = _mask_method(env) if "action_masks" in self._mask_names else None
+        self._latest: list[Any] = []
+
+    def reset_all(self) -> list[Any]:
+        seed, self.seed = self.seed, None
+        self._ended[:] = False
+        with no_arguments():
+            return self._split(*checked_reset(self._env, seed=seed and seed % SEEDS))
+
+    def step_all(self, actions: Any) -> list[Arrival]:
+        """`actions` has a leading axis on every leaf. The observations last until the next call."""
+        batch, *outcome, info = checked_step(self._env, actions)
+        rewards, terminated, truncated = (self._per_copy(value) for value in outcome)
+        ended, observations = np.logical_or(terminated, truncated), self._split(batch, info)
+        arrived, starts = observations, [None] * self.size
+        restarted = self._ended.copy()
+        if self._mode == NEXT_STEP:
+            if "final_obs" in info or (restarted & (ended | (rewards != 0))).any():
+                raise self._wrong_mode("it does not behave as NEXT_STEP, which is the default")
+            starts, self._ended = observations, ended
+        elif ended.any() and self._mode == SAME_STEP:
+            if "final_obs" not in info:
+                raise self._wrong_mode("as SAME_STEP it must give info['final_obs']")
+            starts, restarted = observations, ended
+            arrived = [
+                pick(info["final_obs"], index) if ended[index] else observations[index]
+                for index in range(self.size)
+            ]
+        elif ended.any():
+            arrived, restarted = copy.deepcopy(observations), ended  # The reset may reuse arrays.
+            starts = self._split(*checked_reset(self._env, options={"reset_mask": ended}))
+        return [
+            Arrival(
+                None
+                if restarted[i] and self._mode == NEXT_STEP
+                else Transition(
+                    arrived[i], float(rewards[i]), bool(ended[i]), bool(terminated[i]), 1
+                ),
+                starts[i] if restarted[i] else None,
+            )
+            for i in range(self.size)
+        ]
+
+    def reset(self) -> Any:
+        self._latest = self.reset_all()
+        return self._latest[0]
+
+    def step(self, action: Any) -> Transition:
+        masked = self.spaces.masked or isinstance(self._latest[0], WithMask)
+        codec, generator = Codec(self.spaces.with_mask(masked)), np.random.default_rng(0)
+        actions = [action, *(codec.random_action(other, generator) for other in self._latest[1:])]
+        space, utils = self._env.single_action_space, gymnasium.vector.utils
+        arrivals = self.step_all(
+            utils.concatenate(space, actions, utils.create_empty_array(space, self.size))
+        )
+        self._latest = [t.observation if t and start is None else start for t, start in arrivals]
+        assert arrivals[0].transition, "Callers reset after the last step."
+        return arrivals[0].transition
+
+    def render(self) -> np.ndarray:
+        frames = rendered(self._env, self._config)
+        return as_rgb(frames[0] if len(frames) == self.size else frames)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _split(self, batch: Any, info: Mapping[str, Any]) -> list[Any]:
+        observations = list(gymnasium.vector.utils.iterate(self._batch_space, batch))
+        name = next((name for name in self._mask_names if name in info), None)
+        if name:
+            given = info.get(f"_{name}", [True] * self.size)
+            masks = [pick(info[name], i) if given[i] else None for i in range(self.size)]
+        elif self._mask_method:
+            masks = self._mask_method()
+        else:
+            return observations
+        return [
+            o if m is None else WithMask(o, m) for o, m in zip(observations, masks, strict=True)
+        ]
+
+    def _per_copy(self, value: Any) -> np.ndarray:
+        array = as_array(value)
+        if array.size != self.size:
+            raise DreamerError(
+                f"step() must give one reward, terminated and truncated for each of {self.size} "
+                f"copies, but gave shape {array.shape}."
+            )
+        return array.ravel()
+
+    def _wrong_mode(self, problem: str) -> DreamerError:
+        return DreamerError(
+            f"{self._config.name} must state its gymnasium.vector.AutoresetMode in "
+            f"metadata['autoreset_mode'], and keep to it: {problem}."
+        )
+
+
+def _mask_method(env: Any) -> Any:
+    """Gives each copy's mask: the batch's own `action_masks`, or that of the copies in it."""
+    inner = env.unwrapped
+    joined = isinstance(inner, gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv)
+    if joined and all(inner.call("has_wrapper_attr", "action_masks")):
+        return lambda: inner.call("action_masks")
+    return find_method(env, "action_masks")

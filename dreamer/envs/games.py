@@ -1,0 +1,88 @@
+"""Three benchmarks of games as Gymnasium environments, each under its published protocol."""
+
+from typing import Any
+
+import numpy as np
+
+from dreamer.envs.making import gymnasium
+from dreamer.errors import DreamerError, import_extra, suggest
+
+MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
+VIDEO_SIZE = 256
+
+
+class Atari(gymnasium.Wrapper):  # type: ignore[name-defined]
+    """Atari 100k (Kaiser et al., 2020), one frame a step; `env.action_repeat` skips them.
+
+    No sticky actions, a game's own action set, up to 30 idle frames at the start, and episodes of
+    at most 30 minutes that go on after a lost life. `kwargs` go to ale-py.
+    """
+
+    def __init__(self, game: str, idle_frames: int = 30, **kwargs: Any) -> None:
+        ale = import_extra("ale_py", "atari")
+        _check_game(game, "atari", import_extra("ale_py.roms", "atari").get_all_rom_ids())
+        ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or each instance prints a banner.
+        protocol = {"repeat_action_probability": 0.0, "max_num_frames_per_episode": 108_000}
+        settings = protocol | kwargs | {"frameskip": 1, "render_mode": "rgb_array"}
+        super().__init__(import_extra("ale_py.env", "atari").AtariEnv(game, **settings))
+        self.metadata = {"render_fps": 60}
+        self._idle_frames = idle_frames
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._frame, info = self.env.reset(seed=seed)
+        observation = self._frame
+        for _ in range(self.np_random.integers(self._idle_frames + 1)):
+            observation, *_, info = self.step(0)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        previous = self._frame
+        self._frame, *rest = self.env.step(action)
+        return np.maximum(previous, self._frame), *rest  # Some sprites show in every other frame.
+
+
+class MinAtar(gymnasium.Wrapper):  # type: ignore[name-defined]
+    """MinAtar (Young and Tian, 2019), version 1: sticky actions, and a game's own action set."""
+
+    def __init__(self, game: str, **kwargs: Any) -> None:
+        _check_game(game, "minatar", MINATAR_GAMES)
+        settings = {"use_minimal_action_set": True} | kwargs | {"render_mode": "rgb_array"}
+        super().__init__(import_extra("minatar.gym", "minatar").BaseEnv(game, **settings))
+        self.metadata = {"render_fps": 10}
+
+    def render(self) -> np.ndarray:
+        cells = self.env.render()
+        return cells.repeat(VIDEO_SIZE // len(cells), 0).repeat(VIDEO_SIZE // len(cells), 1)
+
+
+class Crafter(gymnasium.Env):  # type: ignore[name-defined]
+    """Crafter (Hafner, 2022), with rewards. Death is terminal, and its time limit is not."""
+
+    def __init__(self, task: None = None, **kwargs: Any) -> None:
+        self._make, self._kwargs = import_extra("crafter", "crafter").Env, kwargs
+        self._game = self._make(**kwargs)
+        shape = self._game.observation_space.shape
+        self.observation_space = gymnasium.spaces.Box(0, 255, tuple(map(int, shape)), np.uint8)
+        self.action_space = gymnasium.spaces.Discrete(self._game.action_space.n)
+        self.metadata = {"render_fps": 10}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:  # It takes a seed only when it is made.
+            self._game = self._make(**self._kwargs | {"seed": seed})
+        return self._game.reset(), {}
+
+    def step(self, action: Any) -> Any:
+        observation, reward, done, info = self._game.step(action)
+        died = info["discount"] == 0
+        return observation, reward, died, bool(done) and not died, info
+
+    def render(self) -> np.ndarray:
+        return self._game.render((VIDEO_SIZE, VIDEO_SIZE))
+
+
+def _check_game(game: str, suite: str, games: Any) -> None:
+    if game not in games:
+        raise DreamerError(f"env.task cannot be '{game}' for {suite}. {suggest(game, games)}")
+
+
+GAMES = {"atari": Atari, "minatar": MinAtar, "crafter": Crafter}

@@ -1,0 +1,84 @@
+"""An environment in a process of its own, where it can share nothing and crash alone."""
+
+import math
+import pickle
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from dreamer.config import EnvConfig
+from dreamer.envs.lifetime import closed_after, dismiss, dismissible, seed_generators
+from dreamer.envs.mistakes import RemoteError, describe
+from dreamer.envs.protocol import Transition, make_environment
+from dreamer.errors import DreamerError
+from dreamer.processes import Child, Failure
+
+
+class Isolated:
+    """A call that takes over `timeout` seconds fails. After a crash, `reset` starts anew."""
+
+    def __init__(
+        self, config: EnvConfig, seed: int, video: bool = False, timeout: float = math.inf
+    ) -> None:
+        self._config, self._video, self._timeout = config, video, timeout
+        self._start(seed)
+
+    def reset(self) -> Any:
+        if self._child.connection.closed:
+            self._start((self._seed + 1) % 2**32)
+        return self._call("reset")
+
+    def step(self, action: Any) -> Transition:
+        return self._call("step", action)
+
+    def render(self) -> np.ndarray:
+        return self._call("render")
+
+    def close(self) -> None:
+        self._child.send(None)
+        dismiss([self._child], self._config.close_timeout, patience=1.0)
+
+    def _start(self, seed: int) -> None:
+        self._seed = seed
+        self._child = Child(f"{__name__}:_serve", self._config, seed, self._video, keyboard=True)
+        try:
+            self.spaces, self.seconds_per_step = self._answer()
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        self._child.send((method, arguments))
+        return self._answer()
+
+    def _answer(self) -> Any:
+        answer = self._child.receive(self._timeout)
+        if answer is None:
+            raise RemoteError(f"It did not answer within {self._timeout:g} s.")
+        if isinstance(answer, Failure):
+            raise (DreamerError if answer.fatal else RemoteError)(answer.reason)
+        return pickle.loads(answer)
+
+
+def _serve(connection: Connection, config: EnvConfig, seed: int, video: bool) -> None:
+    seed_generators(seed)
+
+    def start() -> tuple[Any, float]:
+        envs.append(env := make_environment(config, seed, video))
+        return env.spaces, env.seconds_per_step
+
+    def answer(call: Any, *arguments: Any) -> None:
+        try:
+            # The connection's own pickler would put tensors in shared memory.
+            result: Any = pickle.dumps(call(*arguments))
+        except DreamerError:
+            raise
+        except Exception as error:
+            result = Failure(describe(error))
+        connection.send(result)
+
+    with dismissible(connection), closed_after([], config.close_timeout) as envs:
+        answer(start)
+        for method, arguments in iter(connection.recv, None):
+            answer(getattr(envs[0], method), *arguments)

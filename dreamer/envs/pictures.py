@@ -1,0 +1,63 @@
+"""Images of any size, type and bounds as the agent stores them: 64 by 64, in 8 bits."""
+
+from typing import Any
+
+import numpy as np
+
+from dreamer.spaces import FAR, IMAGE_SIZE, UNBOUNDED, Field
+
+# Rounds to nearest, off the ties at one half where runtimes could disagree.
+ROUNDING = 0.501
+
+
+def channels_last(field: Field, value: np.ndarray) -> np.ndarray:
+    """An array of the field's shape as [H, W, C]."""
+    axis = field.height_axis
+    return np.moveaxis(value, (axis, axis + 1), (0, 1)).reshape(*field.height_width, -1)
+
+
+class Picture:
+    """The scaling of one image field. `library` is numpy, or torch for an exported policy."""
+
+    def __init__(self, field: Field) -> None:
+        self.field = field
+        shape = (*field.height_width, -1) if len(field.black) > field.channels else (-1,)
+        self.black, self.white = (np.reshape(bound, shape) for bound in field.scale)
+        full_range = (field.dtype, field.scale) == ("uint8", ((0,), (255,)))
+        self.plain = full_range and field.height_width == (IMAGE_SIZE, IMAGE_SIZE)
+        self._floored = self.black > -UNBOUNDED
+        self.bounded = self._floored & (self.white < UNBOUNDED)
+        self._origin = np.where(self._floored, self.black, 0).astype(np.float32)
+        self._span = np.where(self.white > self.black, self.white - self.black, 1).astype("f4")
+        self._resizers = [_resize_matrix(side) for side in field.height_width]
+
+    def encode(self, value: np.ndarray) -> np.ndarray:
+        """One image of the field's shape -> whole levels [64, 64, C]."""
+        image = channels_last(self.field, value)
+        return image if self.plain else self.resized(self.levels(image.astype(np.float32), np), np)
+
+    def levels(self, image: Any, library: Any) -> Any:
+        """float32 [..., H, W, C] in the environment's units -> from 0 to 255."""
+        constant = library.asarray
+        image = image - constant(self._origin)
+        linear = image / constant(self._span)
+        if self.bounded.all():
+            return 255 * linear.clip(0, 1)
+        # Without bounds, as with depth, resolution falls off with the logarithm of the value.
+        logarithm = library.log1p(abs(image).clip(0.0, FAR))
+        squashed = library.sign(image) * logarithm / (2 + logarithm)
+        squashed = library.where(constant(self._floored), squashed, (squashed + 1) / 2)
+        return 255 * library.where(constant(self.bounded), linear, squashed).clip(0, 1)
+
+    def resized(self, levels: Any, library: Any) -> Any:
+        """[..., H, W, C] -> [..., 64, 64, C], by area, and rounded."""
+        rows, columns = map(library.asarray, self._resizers)
+        planes = rows @ library.moveaxis(levels, -1, -3) @ columns.T
+        return library.moveaxis(library.floor(planes + ROUNDING), -3, -1)
+
+
+def _resize_matrix(side: int) -> np.ndarray:
+    """[IMAGE_SIZE, side]: the share of each output pixel that each input pixel covers."""
+    outer, inner = np.linspace(0, 1, IMAGE_SIZE + 1)[:, None], np.linspace(0, 1, side + 1)
+    overlap = np.minimum(outer[1:], inner[1:]) - np.maximum(outer[:-1], inner[:-1])
+    return (overlap.clip(min=0) * IMAGE_SIZE).astype(np.float32)

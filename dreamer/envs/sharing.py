@@ -1,0 +1,105 @@
+"""Find out by trial whether instances of an environment can be open side by side."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from dreamer.config import EnvConfig
+from dreamer.envs.codec import Codec, leaf
+from dreamer.envs.isolated import Isolated
+from dreamer.envs.lifetime import (
+    Overdue,
+    closed_after,
+    generators_kept,
+    seed_generators,
+    time_limit,
+)
+from dreamer.envs.mistakes import describe
+from dreamer.envs.protocol import Environment, make_environment
+
+STEPS = 3
+PATIENCE = 5.0  # Seconds beyond thrice the first instance's; a second may wait for its lock.
+SEED, OTHER_SEED = 1, 2
+
+
+class Sharing(NamedTuple):
+    instances: Literal["many", "isolated", "one"]
+    reason: str = ""
+
+
+def trial(
+    env: Any, codec: Codec, between: Callable[[], object] = lambda: None, steps: int = STEPS
+) -> np.ndarray:
+    """All that `env` observes and pays in the first steps from a fixed seed, flattened."""
+    fields = [field for field in codec.spaces.observations if field.kind != "excluded"]
+    generator, numbers = np.random.default_rng(SEED), []
+    seed_generators(SEED)
+    env.seed = SEED
+    observation, is_last = env.reset(), False
+    for _ in range(steps):
+        numbers += [leaf(observation, field).astype(float).ravel() for field in fields]
+        action = codec.random_action(observation, generator)
+        with generators_kept():
+            between()
+        observation, reward, is_last, *_ = env.step(action)
+        numbers.append(np.array([reward, is_last], float))
+        if is_last:
+            break
+    return np.nan_to_num(np.concatenate(numbers))
+
+
+def find_sharing(env: Environment, codec: Codec, config: EnvConfig, startup: float) -> Sharing:
+    """`env` is open, and took `startup` seconds to make."""
+    started, alone = time.monotonic(), [trial(env, codec) for _ in range(3)]
+    patience = PATIENCE + 3 * (startup + time.monotonic() - started)
+    repeats = np.logical_and(*(_equal(alone[0], other) for other in alone[1:]))
+    if not repeats.all():  # What agreed by chance so far would soon pass for a disturbance.
+        for _ in range(9):
+            repeats &= _equal(alone[0], trial(env, codec))
+
+    def obstacle(make: Callable[[], Environment]) -> str | None:
+        with closed_after([], config.close_timeout) as others:
+            try:
+                with time_limit(patience):
+                    others.append(make())
+                    meddle = _meddler(others[0], codec)
+                    # A disturbance shows every time, and chance does not.
+                    disturbed = all(
+                        (repeats & ~_equal(alone[0], trial(env, codec, meddle))).any()
+                        for _ in range(3)
+                    )
+            except Overdue:
+                return "a second instance waits for the first"
+            except Exception as error:
+                return f"a second instance fails with {describe(error).partition(', at /')[0]}"
+        return "a second instance disturbs the first" if disturbed else None
+
+    problem = obstacle(lambda: make_environment(config, OTHER_SEED))
+    if not problem and repeats.all():
+        return Sharing("many")
+    if problem and (elsewhere := obstacle(lambda: Isolated(config, OTHER_SEED))):
+        return Sharing("one", f"Even in another process, {elsewhere.rstrip('.')}")
+    unproven = "A seed does not repeat, so instances cannot be shown to be independent"
+    return Sharing("isolated", f"In one process, {problem.rstrip('.')}" if problem else unproven)
+
+
+def _meddler(other: Environment, codec: Codec) -> Callable[[], None]:
+    generator = np.random.default_rng(OTHER_SEED)
+
+    def meddle() -> None:
+        observation = other.reset()
+        for _ in range(2):
+            observation, _, is_last, *_ = other.step(codec.random_action(observation, generator))
+            if is_last:
+                return
+
+    return meddle
+
+
+def _equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Per element of `first`. An episode that ended sooner differs from there on."""
+    equal, shared = np.zeros(len(first), bool), min(len(first), len(second))
+    equal[:shared] = first[:shared] == second[:shared]
+    return equal
