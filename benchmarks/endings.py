@@ -230,7 +230,8 @@ def check(job: Job, kind: str, before: dict[str, Any]) -> dict[str, Any]:
     time.sleep(job.dice.uniform(0, 1.5))
     floor = job.saved()
     status = KINDS[kind](job)
-    expect(job.trainer.wait(PATIENCE) == status, f"the exit status is {status}")
+    wait_for(lambda: job.trainer.poll() is not None, "it exits")
+    expect(job.trainer.returncode == status, f"the exit status is {status}")
     wait_for(lambda: not job.members(), "no process is left")
     logged, saved = job.logged(), job.saved()
     least = floor if kind == "kill" else logged
@@ -254,6 +255,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     out = options.out.absolute()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, every job would inherit that.
     record = out / "endings.jsonl"
     results = list(map(json.loads, record.read_text().splitlines())) if record.exists() else []
     for number in range(len(results), options.endings):

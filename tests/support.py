@@ -188,6 +188,7 @@ def training(
             stdout=subprocess.PIPE if piped else output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # If under nohup.
         )
     process.log = log
     try:

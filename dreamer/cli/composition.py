@@ -123,7 +123,7 @@ def _choose(key: str, value: str, options: list[str]) -> str:
         if choice.lower() not in by_lower:
             hint = suggest(choice, options)
             if key in PLUGIN_GROUPS:
-                hint += " For joblib, submitit and Optuna: pip install 'dreamer[sweeps]'"
+                hint += " joblib, submitit and Optuna come with the 'sweeps' extra."
             raise DreamerError(f"{key} cannot be '{choice}'. {hint}")
         chosen.append(choice if choice in options else by_lower[choice.lower()])
     return spell_value(key, ",".join(chosen), None)
