@@ -1,2 +1,2 @@
-entity: null       # your wandb user or team
-project: dreamer
+entity: null    # a wandb user or team; null is WANDB_ENTITY, or your default
+project: null   # null is WANDB_PROJECT, or dreamer

@@ -61,15 +61,19 @@ eval:
 log:
   every_frames: 2_000
   report_every_frames: 50_000   # open-loop predictions; 0 for none
+  tensorboard: false            # also write event files, into the run's tensorboard/
 
 checkpoint:
   every_seconds: 300
 
-wandb:
-  mode: auto           # online with an API key, otherwise offline
-  project: dreamer
+wandb:                 # auto and null leave the choice to WANDB_* variables and wandb's own files
+  mode: auto           # online, offline or disabled; auto is offline if you are not logged in
+  project: null        # failing those, dreamer
   entity: null
   group: null
+  name: null           # failing those, the run directory's name
+  tags: null           # [a, b]
+  notes: null
   timeout: 60          # seconds to let wandb finish after a complete run
 
 profile:

@@ -231,6 +231,7 @@ class EvalConfig:
 class LogConfig:
     every_frames: Count
     report_every_frames: Whole
+    tensorboard: bool = False
 
 
 @dataclass(frozen=True)
@@ -241,10 +242,13 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class WandbConfig:
     mode: Literal["auto", "online", "offline", "disabled"]
-    project: str
+    project: str | None
     entity: str | None
     group: str | None
     timeout: Positive
+    name: str | None = None
+    tags: list[str] | None = None
+    notes: str | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from dreamer.cli.command import read_settings, run_command
 from dreamer.errors import DreamerError, import_extra
 from dreamer.runs.monitor import PHASES
-from dreamer.runs.wandb_sink import has_api_key
+from dreamer.runs.wandb_sink import PROJECT, require_login
 
 # Sections, their panels, and each panel's lines.
 PLOTS = {
@@ -32,8 +32,8 @@ MEDIA = ["report/open_loop_video", "report/open_loop_traces"]
 
 @dataclass(frozen=True)
 class Settings:
-    entity: str
-    project: str
+    entity: str | None
+    project: str | None
 
 
 def build_workspace(entity: str, project: str) -> Any:
@@ -58,11 +58,16 @@ def build_workspace(entity: str, project: str) -> Any:
 
 def main() -> None:
     settings = read_settings(Settings, "dashboard", __doc__)
-    if not has_api_key():
-        raise DreamerError(
-            "Saving a dashboard needs an API key: run `wandb login` or set WANDB_API_KEY."
-        )
-    print(build_workspace(settings.entity, settings.project).save().url)
+    own = require_login("Saving a dashboard")
+    import wandb  # After `require_login`, which sets it up.
+
+    try:
+        entity = settings.entity or own.entity or wandb.Api().default_entity
+        if not entity:
+            raise DreamerError("entity is missing; give your wandb user or team as entity=NAME.")
+        print(build_workspace(entity, settings.project or own.project or PROJECT).save().url)
+    except wandb.Error as error:
+        raise DreamerError(f"wandb did not save the dashboard: {error}") from None
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from dreamer.devices import (
     learner_threads,
 )
 from dreamer.envs.probe import Probe, describe_instances, probe_environment
+from dreamer.errors import import_extra
 from dreamer.learning.compilation import CompileSchedule, resolve_mode
 from dreamer.learning.learner import Learner
 from dreamer.learning.pipeline import make_pipeline
@@ -30,13 +31,15 @@ from dreamer.learning.ranks import Ranks
 from dreamer.profiling import Timers, Trace
 from dreamer.replay import budget
 from dreamer.replay.buffer import ReplayBuffer
-from dreamer.runs import wandb_sink
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_resumable, differences
 from dreamer.runs.console import Progress, print_summary
 from dreamer.runs.directory import RunDirectory, choose_path, is_run
 from dreamer.runs.metrics import MetricsFile
 from dreamer.runs.monitor import Counters, Monitor
+from dreamer.runs.sinks import Ending, Sink
+from dreamer.runs.tensorboard_sink import open_tensorboard
+from dreamer.runs.wandb_sink import check_login, open_wandb
 from dreamer.signals import StopSignal
 from dreamer.spaces import Spaces
 from dreamer.trainer import Trainer
@@ -56,6 +59,7 @@ def train(config: Config, stop: StopSignal, launched_at: float) -> bool:
             launch = Launch(config, stop, launched_at, stack)
             trainer = launch.assemble()
         complete = trainer.run()
+        launch.ending = "finished" if complete else "stopped"
     log.info("Done: %s" if complete else "Stopped. Resume with run_dir=%s", launch.path)
     return complete
 
@@ -67,6 +71,7 @@ class Launch:
         self, config: Config, stop: StopSignal, launched_at: float, stack: ExitStack
     ) -> None:
         self.config, self.stop, self.launched_at, self.stack = config, stop, launched_at, stack
+        self.ending: Ending = "failed"  # Until it is known to be another.
         self.placement = _place(config)
         self._compile = resolve_mode(config.compile, self.placement.device)
         self.ranks = self._own(Ranks.join(self.placement.device, config.rank_timeout))
@@ -79,11 +84,14 @@ class Launch:
         directory = self._own(RunDirectory(self.path)) if ranks.leads and resuming else None
         probe = self._plan_collection()
         config = self.config
-        wandb_mode = wandb_sink.resolve_mode(config.wandb.mode) if ranks.leads else "disabled"
         checkpoint = self._find_checkpoint(probe.spaces) if resuming else None
         # A run goes on reading its environment as it began to.
         spaces = checkpoint.spaces if checkpoint else probe.spaces
         check_repeat(config, spaces)
+        if ranks.leads:
+            check_login(config.wandb)
+        if config.log.tensorboard:
+            import_extra("tensorboard", "tensorboard")
         plan = budget.plan_replay(
             config, spaces, ranks.count, checkpoint.rows_per_stream if checkpoint else 0
         )
@@ -110,7 +118,7 @@ class Launch:
         snapshots = Snapshots(config, self.path, learner, replay, limiter)
         if checkpoint:
             snapshots.restore(checkpoint)
-        monitor, timers = self._make_monitor(counters, checkpoint, directory, wandb_mode), Timers()
+        monitor, timers = self._make_monitor(counters, checkpoint, directory), Timers()
         pipeline = make_pipeline(learner, timers)
         schedule = CompileSchedule(learner, self._compile, config.threads or kernel_threads())
         reports = trace = None
@@ -147,6 +155,10 @@ class Launch:
         configure_process(config.threads or learner_threads(config.collector.worker_count))
         return probe
 
+    def _own_sink(self, sink: Sink) -> Sink:
+        self.stack.callback(lambda: sink.close(self.ending, hurried=lambda: self.stop.requested))
+        return sink
+
     def _find_checkpoint(self, spaces: Spaces) -> Checkpoint | None:
         checkpoints = Checkpoints(self.path)
         checkpoint = self.ranks.share(checkpoints.newest_sound() if self.ranks.leads else None)[0]
@@ -166,21 +178,18 @@ class Launch:
         counters: Counters,
         checkpoint: Checkpoint | None,
         directory: RunDirectory | None,
-        wandb_mode: str,
     ) -> Monitor:
         if directory is None:
-            return Monitor(counters, self.launched_at, None, None, None)
-        config, wandb = self.config, None
+            return Monitor(counters, self.launched_at, None, [], None)
+        config, sinks = self.config, []
         kept = checkpoint.content["metrics_bytes"] if checkpoint else 0
         metrics = self._own(MetricsFile(self.path, kept))
-        if wandb_mode != "disabled":
-            settings = dataclasses.asdict(config)
-            wandb = wandb_sink.WandbSink(
-                config.wandb, wandb_mode, self.path, directory.id, settings
-            )
-            self.stack.callback(wandb.close, hurried=lambda: self.stop.requested)
+        if config.wandb.mode != "disabled":
+            sinks.append(self._own_sink(open_wandb(config, self.path, directory.id)))
+        if config.log.tensorboard:
+            sinks.append(self._own_sink(open_tensorboard(self.path, counters.frames)))
         progress = self._own(Progress(counters.frames, config.frames))
-        return Monitor(counters, self.launched_at, metrics, wandb, progress)
+        return Monitor(counters, self.launched_at, metrics, sinks, progress)
 
     def _introduce(self, learner: Learner, probe: Probe, replay: str, disk: str) -> None:
         config, env, collector = self.config, self.config.env, self.config.collector

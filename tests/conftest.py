@@ -1,22 +1,28 @@
 import fcntl
 import json
+import os
 import subprocess
 
 import pytest
 import torch
 from hypothesis import settings
 from support import train
+from wandb_server import wandb_variables
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
-@pytest.fixture(autouse=True)
-def no_wandb_account(monkeypatch, tmp_path):
-    for name in ("WANDB_API_KEY", "WANDB_MODE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
+@pytest.fixture(autouse=True, scope="session")
+def no_wandb_account(tmp_path_factory):
+    """Nor any address but loopback. Nothing listens on port 9."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        for name, value in wandb_variables("http://127.0.0.1:9", tmp_path_factory.mktemp("wandb")):
+            patch.setenv(name, value)
+        yield
 
 
 def pytest_runtest_setup(item):
@@ -58,7 +64,5 @@ def train_walker(run_dir):
         environment={
             "CXX": "/no/compiler",
             "MUJOCO_GL": "disable",
-            "WANDB_API_KEY": "",
-            "NETRC": "/none",
         },
     )

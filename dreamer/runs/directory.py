@@ -4,6 +4,7 @@ import dataclasses
 import fcntl
 import json
 import logging
+import os
 import re
 import tempfile
 import time
@@ -80,7 +81,8 @@ class RunDirectory:
         except OSError as error:  # Some cluster file systems have no locks.
             log.warning("Cannot lock run_dir (%s); start no second trainer in it.", error.strerror)
         existing = _read_id(path)
-        self.id = existing or uuid.uuid4().hex[:12]
+        # A wandb agent chooses the id, and a later resume has to find the same run.
+        self.id = existing or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         if existing is None:
             write_durably(path / MARKER, json.dumps({"dreamer_run": self.id}).encode())
         for folder in ("checkpoints", "videos"):

@@ -1,4 +1,4 @@
-"""Counts what a run has done, and reports it to the log, wandb and the console."""
+"""Counts what a run has done, and reports it to the log, the sinks and the console."""
 
 import dataclasses
 import logging
@@ -12,7 +12,7 @@ import psutil
 
 from dreamer.runs.console import Progress
 from dreamer.runs.metrics import MetricsFile
-from dreamer.runs.wandb_sink import WandbSink
+from dreamer.runs.sinks import Sink
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +43,11 @@ class Monitor:
         counters: Counters,
         launched_at: float,
         metrics: MetricsFile | None,
-        wandb: WandbSink | None,
+        sinks: Sequence[Sink],
         progress: Progress | None,
     ) -> None:
         self.counters, self.metrics = counters, metrics
-        self._wandb, self._progress = wandb, progress
+        self._sinks, self._progress = sinks, progress
         self._origin = launched_at - counters.seconds
         self._last = dataclasses.replace(counters, seconds=self.seconds())
         self._weight_ages: list[int] = []
@@ -123,8 +123,8 @@ class Monitor:
         }
         if self.metrics:
             self.metrics.write(row)
-        if self._wandb:
-            self._wandb.write({**row, **(media or {})})
+        for sink in self._sinks:
+            sink.write({**row, **(media or {})})
 
     def show_progress(self, final: bool = False) -> None:
         if self._progress:

@@ -1,121 +1,106 @@
-"""Logging to wandb from another process, where it can hang or fail without harming the run."""
+"""Logging to wandb. Its client decides all that no key of ours has: login, mode and `WANDB_*`."""
 
-import logging
-import netrc
+import dataclasses
 import os
-import queue
-import threading
-from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
-from dreamer.clock import POLL_SECONDS, Stopwatch
-from dreamer.config import WandbConfig
+from dreamer.config import Config, WandbConfig
 from dreamer.errors import DreamerError
 from dreamer.processes import Child, Failure
+from dreamer.runs.sinks import Row, Sink, receive_rows
 
-log = logging.getLogger(__name__)
-
-MAX_WAITING_ROWS = 100_000
-HURRIED_SECONDS = 3.0
-
-
-def resolve_mode(mode: str) -> str:
-    """`online`, `offline` or `disabled`, without ever prompting."""
-    if mode == "auto" and os.environ.get("WANDB_MODE") in ("offline", "disabled"):
-        return os.environ["WANDB_MODE"]
-    if mode in ("offline", "disabled"):
-        return mode
-    if has_api_key():
-        return "online"
-    if mode == "online":
-        raise DreamerError(
-            "wandb.mode=online needs an API key: run `wandb login` or set WANDB_API_KEY."
-        )
-    log.info("wandb is offline. To follow runs online, run `wandb login` or set WANDB_API_KEY.")
-    return "offline"
+PROJECT = "dreamer"
+LOG_IN = "run `wandb login` or set WANDB_API_KEY"
+EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255}  # The client's own for Ctrl-C is 255.
 
 
-def has_api_key() -> bool:
-    if os.environ.get("WANDB_API_KEY"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+def open_wandb(config: Config, run_dir: Path, run_id: str) -> Sink:
+    arguments = (config, run_dir, run_id, os.getpid())
+    return Sink("wandb", config.wandb.timeout, f"{__name__}:_serve", *arguments)
+
+
+def check_login(config: WandbConfig) -> None:
+    """Only `online` insists on one. A client that does not answer is no reason to refuse a run."""
+    if config.mode != "online":
+        return
+    child = Child(f"{__name__}:_report_login")
     try:
-        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
-    except (OSError, netrc.NetrcParseError):
-        return False
+        answer = child.receive(config.timeout)
+    finally:
+        child.stop()
+    if isinstance(answer, Failure) and answer.fatal:
+        raise DreamerError(answer.reason)
 
 
-class WandbSink:
-    def __init__(
-        self, config: WandbConfig, mode: str, run_dir: Path, run_id: str, settings: dict[str, Any]
-    ) -> None:
-        self._child = Child(
-            "dreamer.runs.wandb_sink:_serve", config, mode, run_dir, run_id, settings
-        )
-        self._rows: queue.SimpleQueue[Mapping[str, float | Path] | None] = queue.SimpleQueue()
-        self._failed, self._timeout = False, config.timeout
-        threading.Thread(target=self._send, daemon=True).start()  # A full socket blocks only it.
-
-    def write(self, row: Mapping[str, float | Path]) -> None:
-        """Paths are videos or pictures."""
-        if self._failed:
-            return
-        if isinstance(failure := self._child.receive(), Failure):
-            self._give_up(failure.reason)
-        elif self._rows.qsize() > MAX_WAITING_ROWS:
-            self._give_up("It has stopped reading.")
-        else:
-            self._rows.put(row)
-
-    def close(self, hurried: Callable[[], bool]) -> None:
-        """Wait for wandb to finish, but only briefly once `hurried`."""
-        self._rows.put(None)
-        waited = Stopwatch()
-        while not self._failed and (answer := self._child.receive(POLL_SECONDS)) is not True:
-            limit = HURRIED_SECONDS if hurried() else self._timeout
-            if answer or waited.read() > limit:
-                self._give_up(answer.reason if answer else f"It did not finish in {limit:g} s.")
-        self._child.stop()
-
-    def _give_up(self, reason: str) -> None:
-        self._failed = True
-        log.warning("Leaving wandb behind; metrics.jsonl is complete. %s", reason.splitlines()[-1])
-
-    def _send(self) -> None:
-        for row in iter(self._rows.get, None):
-            self._child.send(row)
-        self._child.send(None)
+def require_login(purpose: str) -> Any:
+    """Returns wandb's settings."""
+    wandb, settings = _set_up(mode="online")
+    if not _logged_in(wandb):
+        raise DreamerError(f"{purpose} needs an API key for {settings.base_url}: {LOG_IN}.")
+    return settings
 
 
-def _serve(
-    connection: Connection,
-    config: WandbConfig,
-    mode: Any,
-    run_dir: Path,
-    run_id: str,
-    settings: dict[str, Any],
-) -> None:
+def _report_login(connection: Connection) -> None:
+    require_login("wandb.mode=online")
+    connection.send(True)
+
+
+def _set_up(**typed: Any) -> tuple[Any, Any]:
+    """The client, and its settings from files, then variables, then `typed`."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    run = wandb.init(
-        project=config.project,
-        entity=config.entity,
-        group=config.group,
-        name=run_dir.name,
-        id=run_id,
-        resume="allow" if mode == "online" else None,
-        mode=mode,
-        dir=run_dir,
-        config=settings,
-        allow_val_change=True,
-        settings=wandb.Settings(silent=True, console="off", x_disable_meta=True),
+    given = {name: value for name, value in typed.items() if value is not None}
+    try:
+        return wandb, wandb.setup(wandb.Settings(silent=True, **given)).settings
+    except ValueError as error:
+        cause = " ".join(str(error).partition(" [type=")[0].split())
+        raise DreamerError(f"Check the wandb.* keys and WANDB_* variables: {cause}") from None
+
+
+def _logged_in(wandb: Any) -> bool:
+    try:
+        return bool(wandb.login(prompt=False, verify=False))
+    except wandb.errors.AuthenticationError as error:
+        raise DreamerError(f"wandb refuses the API key ({error}): {LOG_IN}.") from None
+
+
+def _serve(
+    connection: Connection, config: Config, run_dir: Path, run_id: str, trainer: int
+) -> None:
+    keys = config.wandb
+    wandb, settings = _set_up(
+        mode=None if keys.mode == "auto" else keys.mode,
+        project=keys.project,
+        entity=keys.entity,
+        run_group=keys.group,
+        run_name=keys.name,
+        run_tags=keys.tags,
+        run_notes=keys.notes,
     )
-    if mode == "online":
-        print(f"wandb: {run.url}", flush=True)
+    online = settings.mode not in ("offline", "dryrun", "disabled")
+    ours = {
+        "project": PROJECT,
+        "run_name": run_dir.name,
+        "run_id": run_id,
+        "root_dir": str(run_dir),
+        "resume": "allow",
+        "x_disable_meta": True,  # It would describe this process.
+        "x_stats_track_process_tree": True,
+    }
+    ours = {name: value for name, value in ours.items() if name not in settings.model_fields_set}
+    if online and not _logged_in(wandb):
+        connection.send(f"wandb is offline. To follow runs online, {LOG_IN}.")
+        ours["mode"], online = "offline", False
+    run = wandb.init(
+        config=dataclasses.asdict(config),
+        allow_val_change=True,
+        settings=wandb.Settings(console="off", x_stats_pid=trainer, **ours),
+    )
+    if online:
+        connection.send(f"wandb: {run.url}")
     # An axis of our own: wandb drops rows whose `step` goes back, as it can after a resume.
     run.define_metric("frames")
     run.define_metric("*", step_metric="frames")
@@ -123,14 +108,12 @@ def _serve(
     def loggable(value: float | Path) -> Any:
         if not isinstance(value, Path):
             return value
-        return (
-            wandb.Video(str(value), format="mp4")
-            if value.suffix == ".mp4"
-            else wandb.Image(str(value))
-        )
+        is_video = value.suffix == ".mp4"
+        return wandb.Video(str(value), format="mp4") if is_video else wandb.Image(str(value))
 
-    for row in iter(connection.recv, None):
+    def write(row: Row) -> None:
         run.log({key: loggable(value) for key, value in row.items()})
-    run.finish()
+
+    run.finish(EXIT_CODES[receive_rows(connection, write)])
     wandb.teardown()
     connection.send(True)

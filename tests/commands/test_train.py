@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pty
@@ -7,6 +8,7 @@ import termios
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import (
     RECIPES,
     SMALL_RUN,
@@ -19,6 +21,7 @@ from support import (
     toy,
     train_here,
 )
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dreamer
 from dreamer import dashboard
@@ -92,14 +95,15 @@ def test_wandb_gets_every_row(walker_run):
     ] == local
 
 
-def test_every_dashboard_panel_shows_a_key_that_is_logged(tmp_path):
-    train_here(
+def test_dashboard_panels_and_tensorboard_show_what_is_logged(tmp_path):
+    rows = train_here(
         tmp_path,
         *toy("Zoo"),
         "collector=inline",
         "wandb.mode=offline",
         "eval.episodes=1",
         "log.report_every_frames=1000",
+        "log.tensorboard=true",
     )
     panels = [
         panel
@@ -111,6 +115,13 @@ def test_every_dashboard_panel_shows_a_key_that_is_logged(tmp_path):
     }
     assert len(shown) > 15
     assert shown <= {key.removesuffix(".path") for row in read_wandb(tmp_path) for key in row}
+
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("episode/return")] == [
+        (row["frames"], row["episode/return"]) for row in rows if "episode/return" in row
+    ]
+    (video,) = events.Images("report/open_loop_video")
+    assert Image.open(io.BytesIO(video.encoded_image_string)).n_frames > 20
 
 
 def test_evaluate_ends_with_json_and_needs_no_gl(walker_run, tmp_path):
