@@ -3,3 +3,4 @@ out: curves.png          # or .svg, .pdf
 x: frames                # frames or seconds
 metric: episode/return   # any key of metrics.jsonl, such as eval/return
 reference: null          # a CSV of published scores: method, obs, task, frames, mean, std
+methods: []              # those of the reference to draw, such as [dreamerv3,sac]; all if empty

@@ -1,14 +1,25 @@
 """Draw learning curves: a panel per task, the mean over seeds within their range."""
 
+import itertools
+import logging
 import math
+import textwrap
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from dreamer.cli.command import read_settings, run_command
-from dreamer.errors import DreamerError, explain, import_extra, user_path
-from dreamer.runs.curves import find_runs, reference_curves, run_curves
+from dreamer.errors import DreamerError, explain, import_extra, suggest, user_path
+from dreamer.runs.curves import Curve, Task, find_runs, run_curves
+from dreamer.runs.published import plain, reference_curves
+
+log = logging.getLogger("dreamer.plot")  # As a command, its name is `__main__`.
 
 COLUMNS = 3
+MOST_BANDS = 3  # Of published curves in a panel; more would hide each other.
+MARKERS = "os^vDPX*<>hp"
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,59 @@ class Settings:
     x: Literal["frames", "seconds"]
     metric: str
     reference: str | None
+    methods: list[str]
+
+
+def draw(
+    ours: dict[Task, list[Curve]], published: dict[Task, list[Curve]], x: str, metric: str
+) -> Any:
+    """Our curves are named in their panel. A method looks the same in all, and is named below."""
+    columns, rows = min(len(ours), COLUMNS), math.ceil(len(ours) / COLUMNS)
+    figure = import_extra("matplotlib.figure", "plot").Figure(
+        (4.8 * columns, 3.4 * rows), layout="constrained"
+    )
+    colours = (f"C{index}" for index in itertools.count(max(map(len, ours.values()))))
+    looks = zip(colours, itertools.cycle(MARKERS), strict=False)
+    method_looks, method_lines = defaultdict[str, tuple[str, str]](lambda: next(looks)), {}
+    for number, (task, curves) in enumerate(sorted(ours.items()), 1):
+        axes = figure.add_subplot(rows, columns, number, title=" from ".join(task))
+        end = 1.05 * max(curve.x[-1] for curve in curves)
+        for index, curve in enumerate(curves):
+            label, dashes = textwrap.fill(curve.label, 48), ("-", "-.", ":")[index // 10 % 3]
+            _add(axes, curve, True, color=f"C{index}", ls=dashes, marker=".", lw=2, label=label)
+        axes.legend(fontsize="small")
+        in_view = [curve for curve in published.get(plain(task), []) if curve.x[0] <= end]
+        for curve in in_view:
+            colour, marker = method_looks[curve.label]
+            shown = np.s_[: curve.x.searchsorted(end) + 1]  # Later scores must not set the scale.
+            method_lines[curve.label] = _add(
+                axes,
+                Curve(curve.label, *(values[shown] for values in curve[1:])),
+                len(in_view) <= MOST_BANDS,
+                **{"color": colour, "ls": "--", "marker": marker, "lw": 1, "ms": 3, "zorder": 1.5},
+            )
+        axes.set(xlabel=x, ylabel=metric, xlim=(0, end))
+        axes.xaxis.set_major_formatter(
+            import_extra("matplotlib.ticker", "plot").EngFormatter(sep="")
+        )
+        axes.grid(alpha=0.3)
+    if method_lines:
+        figure.legend(
+            method_lines.values(),
+            method_lines,
+            loc="outside lower center",
+            ncols=3 * columns,
+            fontsize="small",
+            frameon=False,
+        )
+        figure.set_figheight(3.4 * rows + 0.2 * math.ceil(len(method_lines) / (3 * columns)))
+    return figure
+
+
+def _add(axes: Any, curve: Curve, band: bool, **look: Any) -> Any:
+    if band:
+        axes.fill_between(curve.x, curve.low, curve.high, color=look["color"], alpha=0.15, lw=0)
+    return axes.plot(curve.x, curve.mean, **look)[0]
 
 
 def main() -> None:
@@ -26,27 +90,16 @@ def main() -> None:
         raise DreamerError("runs is missing; give it as runs=[dir,...].")
     if settings.reference and settings.x != "frames":
         raise DreamerError("Published scores are by frames; drop reference, or use x=frames.")
+    if settings.methods and not settings.reference:
+        raise DreamerError("methods chooses among published scores; add reference=FILE.csv.")
     ours = run_curves(find_runs(settings.runs), settings.x, settings.metric)
-    published = reference_curves(user_path(settings.reference)) if settings.reference else {}
-
-    columns, rows = min(len(ours), COLUMNS), math.ceil(len(ours) / COLUMNS)
-    figure = import_extra("matplotlib.figure", "plot").Figure(
-        (4.8 * columns, 3.4 * rows), layout="constrained"
-    )
-    for number, (task, curves) in enumerate(sorted(ours.items()), 1):
-        axes = figure.add_subplot(rows, columns, number, title=" from ".join(task))
-        end = 1.05 * max(curve.x[-1] for curve in curves)
-        in_view = [curve for curve in published.get(task, []) if curve.x[0] <= end]
-        for style, group in (("-", curves), ("--", in_view)):
-            for label, x, mean, low, high in group:
-                (line,) = axes.plot(x, mean, style, marker=".", label=label)
-                axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        axes.set(xlabel=settings.x, ylabel=settings.metric, xlim=(0, end))
-        axes.xaxis.set_major_formatter(
-            import_extra("matplotlib.ticker", "plot").EngFormatter(sep="")
-        )
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+    published = {}
+    if settings.reference:
+        published = reference_curves(user_path(settings.reference), settings.methods)
+        for name, obs in (task for task in ours if plain(task) not in published):
+            hint = suggest(name, (task for task, seen in published if seen == obs), otherwise=" ")
+            log.warning("The reference has no scores for %s from %s. %s", name, obs, hint)
+    figure = draw(ours, published, settings.x, settings.metric)
     out = user_path(settings.out)
     if not out.suffix:  # Matplotlib would write to another name.
         raise DreamerError(f"out={out} names no kind of picture. Give a file such as curves.png.")

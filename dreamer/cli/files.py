@@ -82,7 +82,7 @@ def read_yaml(path: Path) -> tuple[str, DictConfig]:
 def _as_meant(text: str) -> str:
     root = yaml.compose(text, yaml.SafeLoader)
     if not isinstance(root, yaml.MappingNode):
-        raise DreamerError("It must hold 'key: value' lines.")
+        raise DreamerError("it must hold 'key: value' lines.")
     counts = {key.rpartition(".")[2] for key, kind in leaf_types(Config).items() if kind is int}
     sections, mended = [(root, False)], False
     for section, free in sections:

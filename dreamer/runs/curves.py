@@ -1,8 +1,7 @@
-"""Learning curves: of runs, joined over seeds, and of published results."""
+"""Learning curves of runs, joined over seeds."""
 
-import csv
+import dataclasses
 import glob
-import io
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ import numpy as np
 import yaml
 
 from dreamer.config import Config
-from dreamer.errors import DreamerError, explain, suggest, user_path
+from dreamer.errors import DreamerError, suggest, user_path
 from dreamer.runs.directory import CONFIG
 from dreamer.runs.metrics import METRICS, read_metrics
 from dreamer.schema import flatten, parse
@@ -21,7 +20,6 @@ from dreamer.schema import flatten, parse
 BINS = 25
 # Runs that differ only in these are repeats of one experiment.
 INCIDENTAL = ("seed", "run_dir", "frames", "wandb.", "log.", "eval.", "checkpoint.", "profile.")
-REFERENCE_COLUMNS = ("method", "obs", "task", "frames", "mean", "std")
 
 Task = tuple[str, str]  # Name and observation type.
 
@@ -55,34 +53,53 @@ def run_curves(runs: Sequence[Path], x: str, metric: str) -> dict[Task, list[Cur
     groups: dict[Task, dict[str, tuple[dict[str, Any], list[np.ndarray]]]] = defaultdict(dict)
     for run in runs:
         try:
-            stored = yaml.safe_load((run / CONFIG).read_bytes())
-            env = parse(Config, stored).env
+            config = parse(Config, yaml.safe_load((run / CONFIG).read_bytes()))
         except FileNotFoundError:
             raise DreamerError(f"{run} has no {CONFIG}. Give a run directory.") from None
         except (DreamerError, yaml.YAMLError) as error:
             cause = " ".join(str(error).split())
             raise DreamerError(f"{run / CONFIG} is damaged; mend it. {cause}") from None
-        settings = {
-            key: value for key, value in flatten(stored).items() if not key.startswith(INCIDENTAL)
-        }
-        groups[env.name, env.obs].setdefault(repr(settings), (settings, []))[1].append(
-            _points(run, x, metric)
-        )
+        flat = flatten(dataclasses.asdict(config)).items()
+        settings = {k: v for k, v in flat if not k.startswith(INCIDENTAL) and v != {}}
+        by_config = groups[config.env.name, config.env.obs]
+        by_config.setdefault(repr(settings), (settings, []))[1].append(_points(run, x, metric))
     curves: dict[Task, list[Curve]] = defaultdict(list)
     for task, by_config in groups.items():
-        for settings, seeds in by_config.values():
-            peers = [
-                other for other, _ in by_config.values() if other["recipe"] == settings["recipe"]
-            ]
-            varied = [
-                f"{key}={value}"
-                for key, value in settings.items()
-                if any(p.get(key) != value for p in peers)
-            ]
-            name = " ".join([settings["recipe"], *varied[:3]])
+        names = tell_apart([settings for settings, _ in by_config.values()])
+        for name, (_, seeds) in zip(names, by_config.values(), strict=True):
             label = f"{name} ({len(seeds)} seed{'s' * (len(seeds) > 1)})"
             curves[task].append(join_seeds(label, seeds))
     return curves
+
+
+def tell_apart(configs: Sequence[dict[str, Any]]) -> list[str]:
+    """For each of these flat settings: its recipe, and few keys that set it apart from the rest."""
+    keys = sorted({key: None for config in configs for key in config}, key=lambda k: k.count("."))
+    names = []
+    for config in configs:
+        words = [config["recipe"]]
+        alike = [other for other in configs if other["recipe"] == config["recipe"]]
+        # Each key is the one that best splits the configs that are still alike.
+        while len(alike) > 1:
+            key = max(keys, key=lambda k: len({repr(other.get(k)) for other in alike}))
+            words.append(f"{_shortest(key, keys)}={_shown(config.get(key))}")
+            same = [other for other in alike if repr(other.get(key)) == repr(config.get(key))]
+            alike = same if len(same) < len(alike) else []
+        names.append(" ".join(words))
+    return names
+
+
+def _shortest(key: str, keys: Sequence[str]) -> str:
+    """The shortest end of `key` that no other key has."""
+    parts = key.split(".")
+    ends = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+    return next((end for end in ends if sum(f".{k}".endswith(f".{end}") for k in keys) == 1), key)
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "null"
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def join_seeds(label: str, seeds: Sequence[np.ndarray]) -> Curve:
@@ -95,45 +112,6 @@ def join_seeds(label: str, seeds: Sequence[np.ndarray]) -> Curve:
     shortest = min(lines, key=lambda line: line[-1, 0])
     values = np.array([np.interp(shortest[:, 0], *line.T) for line in lines])
     return Curve(label, shortest[:, 0], values.mean(0), values.min(0), values.max(0))
-
-
-def reference_curves(path: Path) -> dict[Task, list[Curve]]:
-    """Mean within one standard deviation, per method."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise DreamerError(f"Cannot read reference. {explain(error)}") from None
-    text = data.decode(
-        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    )
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    rows = [
-        [cell.strip() for cell in row]
-        for row in csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
-    ]
-    numbered = [(number, row) for number, row in enumerate(rows, 1) if any(row)]
-    header = [name.lower() for name in numbered[0][1]] if numbered else []
-    if missing := [name for name in REFERENCE_COLUMNS if name not in header]:
-        raise DreamerError(
-            f"reference={path} lacks the columns {', '.join(missing)} in its first line."
-        )
-    points = defaultdict(list)
-    for number, row in numbered[1:]:
-        try:
-            method, obs, task, frames, mean, std = (
-                row[header.index(name)] for name in REFERENCE_COLUMNS
-            )
-            points[task, obs, method].append((float(frames), float(mean), float(std or 0)))
-        except (ValueError, IndexError):
-            raise DreamerError(
-                f"Line {number} of {path} needs plain numbers, such as 1234.5, for frames, "
-                "mean and std."
-            ) from None
-    curves = defaultdict(list)
-    for (task, obs, method), values in points.items():
-        xs, means, stds = np.array(sorted(values)).T
-        curves[task, obs].append(Curve(method, xs, means, means - stds, means + stds))
-    return curves
 
 
 def _points(run: Path, x: str, metric: str) -> np.ndarray:

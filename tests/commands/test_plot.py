@@ -4,10 +4,11 @@ from PIL import Image
 from support import command, toy, train_here
 
 from dreamer.errors import DreamerError
-from dreamer.runs.curves import find_runs, join_seeds, reference_curves, run_curves
+from dreamer.runs.curves import find_runs, join_seeds, run_curves, tell_apart
+from dreamer.runs.published import reference_curves
 
 SCORES = """method,obs,task,frames,mean,std,seeds
-sac,state,walker-walk,4000,30,5,3
+sac,state,walker-walk,4000,30.5,5.5,3
 sac,state,walker-walk,2000,20,4,3
 """
 
@@ -24,20 +25,63 @@ def test_runs_group_by_everything_but_their_seed(tmp_path):
         train_here(tmp_path / name, *toy("Counter"), "collector=inline", "frames=100", change)
     (curves,) = run_curves(find_runs([str(tmp_path)]), "seconds", "episode/return").values()
     assert [curve.label for curve in curves] == [
-        "fast train_ratio=1.0 (2 seeds)",
-        "fast train_ratio=0.0 (1 seed)",
+        "fast train_ratio=1 (2 seeds)",
+        "fast train_ratio=0 (1 seed)",
     ]
     with pytest.raises(DreamerError, match="Did you mean 'episode/return'"):
         run_curves([tmp_path / "a"], "frames", "episode/retrun")
 
 
+def test_the_legend_tells_every_two_curves_apart_in_few_words():
+    small = {"recipe": "fast", "size": None, **{f"model.{part}.width": 1 for part in "abcd"}}
+    large = small | {"size": "12m", **{f"model.{part}.width": 9 for part in "abcd"}}
+    configs = [small, large, large | {"learner.entropy": 0.5}, small | {"model.d.width": 2}]
+    assert tell_apart([*configs, small | {"recipe": "v3"}]) == [
+        "fast d.width=1",
+        "fast d.width=9 entropy=null",
+        "fast d.width=9 entropy=0.5",
+        "fast d.width=2",
+        "v3",
+    ]
+
+
 @pytest.mark.parametrize(
-    "text", [SCORES, "\ufeff" + SCORES.replace(",", ";").replace("\n", "\r\n\r\n")]
+    "text",
+    [
+        SCORES,
+        "\ufeff" + SCORES.replace(",", ";").replace(".", ",").replace("\n", "\r\n\r\n"),
+        SCORES.replace(",", ";").replace(".", ",").replace("000;", ".000;"),
+        SCORES.replace("30.5", '"30,5"').replace("5.5", '"5,5"'),
+        "Scores; by task, 2024\n\n" + SCORES.replace("walker-walk", "Walker-Walk"),
+    ],
 )
 def test_published_scores_are_read_in_order(text, tmp_path):
     (tmp_path / "scores.csv").write_bytes(text.encode())
     (curve,) = reference_curves(tmp_path / "scores.csv")["walker-walk", "state"]
     assert (curve.label, curve.x.tolist(), curve.low.tolist()) == ("sac", [2000, 4000], [16, 25])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SCORES.replace(".", ","), "Line 2 .* more cells"),
+        (SCORES.replace("5.5", '"5,5"'), "Line 2 .* std is '5,5'"),
+        (SCORES.replace("30.5,5.5", '"1,234",5'), "Line 2 .* mean is '1,234'"),
+        (SCORES.replace("mean", "score"), "names the columns"),
+    ],
+)
+def test_scores_that_could_be_misread_are_refused(text, message, tmp_path):
+    (tmp_path / "scores.csv").write_text(text)
+    with pytest.raises(DreamerError, match=message):
+        reference_curves(tmp_path / "scores.csv")
+
+
+def test_methods_choose_among_the_published_curves(tmp_path):
+    (path := tmp_path / "scores.csv").write_text(SCORES + "bro,state,walker-walk,2000,1,1,3\n")
+    (curves,) = reference_curves(path, ["BRO"]).values()
+    assert [curve.label for curve in curves] == ["bro"]
+    with pytest.raises(DreamerError, match="Did you mean 'sac'"):
+        reference_curves(path, ["sacc"])
 
 
 def test_the_command_draws_a_run_over_the_published_scores_in_its_range(walker_run, tmp_path):
