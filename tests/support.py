@@ -17,7 +17,10 @@ from toy_envs import assert_counter_rows_are_whole
 
 from dreamer import launch
 from dreamer.cli.training import load_config
+from dreamer.collection.protocol import Job
 from dreamer.devices import Placement
+from dreamer.envs.probe import probe_environment
+from dreamer.envs.protocol import make_environment
 from dreamer.envs.rendering import NoRenderer, find_renderer
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
@@ -72,6 +75,22 @@ def toy(name, **kwargs):
         f"env.id=toy_envs:{name}-v0",
         *(f"env.kwargs.{k}={v}" for k, v in kwargs.items()),
     )
+
+
+def awkward(name, **kwargs):
+    """Overrides for an environment of awkward_envs.py."""
+    return (*toy(name, **kwargs), f"env.id=awkward_envs:{name}-v0")
+
+
+def probed(*overrides):
+    return probe_environment(small_config(*overrides).env, PATIENCE, 1)
+
+
+def make_stepper(*overrides, steps=30, envs=1, spaces=None):
+    """A stepper, and a slot for it."""
+    config = small_config(*overrides, f"collector.rollout_length={steps}")
+    job = Job(config, spaces or make_environment(config.env, 0).spaces, 0, envs, 0, None)
+    return job.stepper(), allocate(job.layout, job.slot_shape)
 
 
 def make_learner(*overrides, spaces=STATE_SPACES, device=CPU, dtype=torch.float32, ranks=None):

@@ -1,13 +1,14 @@
 """A Gymnasium VectorEnv, in any of its three ways of starting the next episode."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dreamer.config import EnvConfig
-from dreamer.envs.codec import Codec, WithMask, as_array, pick
+from dreamer.envs.codec import Codec, WithMask, as_array, leaf, pick
 from dreamer.envs.gym import SEEDS, checked_reset, checked_step, find_method, frame_rate, rendered
 from dreamer.envs.gym_spaces import mask_names, read_spaces
 from dreamer.envs.making import gymnasium, no_arguments
@@ -15,7 +16,10 @@ from dreamer.envs.protocol import Transition
 from dreamer.envs.rendering import as_rgb
 from dreamer.errors import DreamerError
 
+log = logging.getLogger(__name__)
+
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+DOUBTED_ENDINGS = 10
 
 
 class Arrival(NamedTuple):
@@ -51,6 +55,7 @@ class Batched:
         self._mask_names = mask_names(config) if beside else ()
         self._mask_method = _mask_method(env) if "action_masks" in self._mask_names else None
         self._latest: list[Any] = []
+        self._doubts_left = DOUBTED_ENDINGS
 
     def reset_all(self) -> list[Any]:
         seed, self.seed = self.seed, None
@@ -77,6 +82,7 @@ class Batched:
                 pick(info["final_obs"], index) if ended[index] else observations[index]
                 for index in range(self.size)
             ]
+            self._doubt_finals(arrived, starts, ended)
         elif ended.any():
             arrived, restarted = copy.deepcopy(observations), ended  # The reset may reuse arrays.
             starts = self._split(*checked_reset(self._env, options={"reset_mask": ended}))
@@ -128,6 +134,20 @@ class Batched:
         return [
             o if m is None else WithMask(o, m) for o, m in zip(observations, masks, strict=True)
         ]
+
+    def _doubt_finals(self, finals: list[Any], starts: list[Any], ended: np.ndarray) -> None:
+        """Gymnasium's own batches do not copy a final observation before they reset."""
+        fields = [field for field in self.spaces.observations if field.kind != "excluded"]
+        for i in np.flatnonzero(ended):
+            if self._doubts_left <= 0 or finals[i] is None:
+                return
+            same = all(np.array_equal(leaf(finals[i], f), leaf(starts[i], f)) for f in fields)
+            self._doubts_left = self._doubts_left - 1 if same else 0
+            if same and not self._doubts_left:
+                log.warning(
+                    "Each info['final_obs'] so far equals the next episode's first observation. "
+                    "If reset overwrites the array that step returned, let step return a copy."
+                )
 
     def _per_copy(self, value: Any) -> np.ndarray:
         array = as_array(value)

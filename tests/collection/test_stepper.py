@@ -3,26 +3,16 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support import CPU, small_config, toy
+from support import awkward, make_stepper, toy
 from toy_envs import assert_counter_rows_are_whole
 
-from dreamer.collection.stepper import Stepper
-from dreamer.envs.protocol import make_environment
 from dreamer.errors import DreamerError
-from dreamer.records import allocate, numpy_views, row_layout
-
-
-def make(*overrides, steps=30, envs=1):
-    config = small_config(*overrides)
-    spaces = make_environment(config.env, 0).spaces
-    return Stepper(config, spaces, envs, 0, CPU), allocate(
-        row_layout(spaces, config.model.rssm), (steps, envs)
-    )
+from dreamer.records import numpy_views
 
 
 @pytest.mark.parametrize("terminates", [False, True])
 def test_an_episode_of_n_actions_fills_n_plus_one_rows(terminates):
-    stepper, slot = make(*toy("Counter", length=3, terminates=terminates), steps=6)
+    stepper, slot = make_stepper(*toy("Counter", length=3, terminates=terminates), steps=6)
     summary, rows = stepper.fill(slot, "explore"), numpy_views(slot[:, 0])
     assert_counter_rows_are_whole(rows)
     assert rows["reward"].tolist() == [0, 1, 2, 3, 0, 1]
@@ -33,7 +23,7 @@ def test_an_episode_of_n_actions_fills_n_plus_one_rows(terminates):
 
 
 def test_a_dm_control_time_limit_is_not_terminal_and_frames_count_simulator_steps():
-    stepper, slot = make("env=cartpole", "env.action_repeat=3", steps=336)
+    stepper, slot = make_stepper("env=cartpole", "env.action_repeat=3", steps=336)
     from dm_control import suite  # Once the line above has chosen its renderer.
 
     summary = stepper.fill(slot, "constant")
@@ -52,7 +42,7 @@ def test_a_dm_control_time_limit_is_not_terminal_and_frames_count_simulator_step
 
 @pytest.mark.parametrize("fault", ["raise", "nan_observation", "inf_reward"])
 def test_a_fault_cuts_and_counts_its_episode(fault, tmp_path):
-    stepper, slot = make(*toy("Counter", fault=fault, once_in=tmp_path))
+    stepper, slot = make_stepper(*toy("Counter", fault=fault, once_in=tmp_path))
     summary = stepper.fill(slot, "explore")
     assert_counter_rows_are_whole(numpy_views(slot[:, 0]))
     assert slot["is_first"].nonzero()[:, 0].tolist() == [0, 5, 16, 27]
@@ -60,7 +50,7 @@ def test_a_fault_cuts_and_counts_its_episode(fault, tmp_path):
 
 
 def test_diverged_physics_cuts_its_episode():
-    stepper, slot = make("env=cartpole", steps=4)
+    stepper, slot = make_stepper("env=cartpole", steps=4)
     stepper.fill(slot, "random")
     stepper.lanes[0].env._env.physics.data.qvel[:] = 1e30
     assert "PhysicsError" in stepper.fill(slot, "random").faults[0]
@@ -68,14 +58,14 @@ def test_diverged_physics_cuts_its_episode():
 
 
 def test_a_policy_that_is_not_finite_never_reaches_the_environment():
-    stepper, slot = make(*toy("Counter"))
+    stepper, slot = make_stepper(*toy("Counter"))
     stepper.acting.controller.actor.mean.bias.data.fill_(torch.nan)
     with pytest.raises(DreamerError, match="policy's output is not finite"):
         stepper.fill(slot, "explore")  # Counter would end the process on a NaN.
 
 
 def test_filling_writes_in_place_and_keeps_nothing():
-    stepper, slot = make(*toy("Counter"), envs=2)
+    stepper, slot = make_stepper(*toy("Counter"), envs=2)
     address = slot["vector"].data_ptr()
     tracemalloc.start()
     sizes = []
@@ -90,8 +80,36 @@ def test_filling_writes_in_place_and_keeps_nothing():
 
 
 def test_blind_policies_are_uniform_or_constant():
-    stepper, slot = make(*toy("Counter", length=10**6), steps=300, envs=4)
+    stepper, slot = make_stepper(*toy("Counter", length=10**6), steps=300, envs=4)
     stepper.fill(slot, "random")
     assert torch.histc(slot["action"], 4, -1, 1).tolist() == pytest.approx([300] * 4, rel=0.15)
     stepper.fill(slot, "constant")
     assert not slot["action"].any()
+
+
+@pytest.mark.parametrize(
+    ("leaves", "terminates", "steps"),
+    [("a_nan", True, 8), ("nothing", True, 1), ("a_nan", False, 3)],
+)
+def test_a_crash_without_an_observation_keeps_its_reward_and_its_ending(leaves, terminates, steps):
+    crashing = awkward("Crashing", leaves=leaves, terminates=terminates)
+    stepper, slot = make_stepper(*crashing, steps=steps)
+    summaries, parts = zip(
+        *((stepper.fill(slot, "explore"), slot.clone()) for _ in range(4)), strict=True
+    )
+    rows = torch.cat(parts)[:4, 0]
+    assert rows["reward"].tolist() == [0, 1, 2, -100]
+    assert rows["is_terminal"].tolist() == [0, 0, 0, terminates]
+    assert torch.equal(rows["vector"][3], rows["vector"][2])
+    assert {episode for summary in summaries for episode in summary.episodes} == {(-97, 3)}
+    assert not any(summary.faults for summary in summaries)
+
+
+def test_the_global_generators_follow_the_seed():
+    def tags():
+        stepper, slot = make_stepper(*awkward("Simulator", shares="generators"))
+        stepper.fill(slot, "constant")
+        return slot["vector"][:, 0, 0].tolist()
+
+    assert tags() == tags()
+    assert len(set(tags())) == 3

@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import small_config, toy
+from support import probed, small_config, toy
 from toy_envs import Zoo
 
 from dreamer.envs.codec import Codec, pick
-from dreamer.envs.probe import probe_environment
 from dreamer.envs.protocol import make_environment
 from dreamer.errors import DreamerError
 from dreamer.records import allocate, numpy_views, observation_layout
@@ -101,5 +100,5 @@ def test_actions_span_each_dimensions_own_bounds():
 )
 def test_a_broken_environment_is_reported_in_one_line(overrides, message):
     with pytest.raises(DreamerError, match=message) as caught:
-        probe_environment(small_config(*overrides).env, 120, 1)
+        probed(*overrides)
     assert "\n" not in str(caught.value)

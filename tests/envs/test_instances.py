@@ -1,0 +1,140 @@
+"""Environments that share a simulator, hold hardware, or behave like programs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+from support import (
+    CPU,
+    PATIENCE,
+    assert_stored_rows_are_whole,
+    awkward,
+    child_environment,
+    latest,
+    make_stepper,
+    probed,
+    small_config,
+    train_here,
+    training,
+    wait_for,
+)
+
+from dreamer import evaluate
+from dreamer.collection.plan import plan_collection
+from dreamer.envs import lifetime
+from dreamer.envs.protocol import make_environment
+from dreamer.errors import DreamerError
+
+EVALUATED = ("eval.episodes=3", "eval.every_frames=100", "frames=200")
+
+
+def values(rows, key):
+    return [row[key] for row in rows if key in row]
+
+
+@pytest.mark.parametrize(
+    ("shares", "instances"),
+    [
+        ("generators", "many"),
+        ("handle", "isolated"),
+        ("fragile_handle", "isolated"),
+        ("no_seed", "isolated"),
+        ("server", "one"),
+    ],
+)
+def test_a_trial_finds_how_many_instances_can_be_open(shares, instances, tmp_path):
+    overrides = (*awkward("Simulator", shares=shares, folder=tmp_path), "collector.workers=2")
+    planned = plan_collection(small_config(*overrides), probed(*overrides), CPU)
+    assert planned.env.instances == instances
+    assert (planned.collector.workers, planned.collector.envs) == (
+        (1, 1) if instances == "one" else (2, 4)
+    )
+
+
+@pytest.mark.parametrize("shares", ["memory", "licence"])
+def test_a_shared_simulator_gives_whole_episodes_in_training_and_evaluation(shares, tmp_path):
+    simulator = awkward("Simulator", shares=shares, folder=tmp_path)
+    rows = train_here(
+        tmp_path / "run", *simulator, *EVALUATED, "collector=inline", "collector.envs=2"
+    )
+    assert set(values(rows, "episode/length")) == {10}
+    assert values(rows, "eval/return") == [55, 55]
+    # A row for each step, and one for each reset: none of evaluation's.
+    extra = assert_stored_rows_are_whole(tmp_path / "run") - latest(tmp_path / "run", "steps")
+    assert 0 <= extra - len(values(rows, "episode/length")) <= 2
+
+
+def test_a_borrowed_instance_plays_each_episode_only_to_the_limit():
+    stepper, slot = make_stepper(
+        *awkward("Simulator", shares="nothing"), "eval.episodes=3", "eval.max_steps=4", envs=2
+    )
+    stepper.fill(slot[:3], "explore")
+    assert stepper.fill(slot, "evaluate").episodes == [(10, 4)] * 3
+
+
+@pytest.mark.parametrize("closing", ["raises", "hangs"])
+def test_every_instance_is_closed_whatever_the_others_do(closing, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(lifetime, "_has_hung", False)
+    hardware = awkward("Hardware", log=tmp_path / "log", closing=closing)
+    make_stepper(*hardware, "env.close_timeout=0.2", envs=3)[0].close()
+    assert (tmp_path / "log").read_text().split().count("closing") == 3
+    assert {"raises": "awkward_envs.py", "hangs": "env.close_timeout=0.2"}[closing] in caplog.text
+
+
+def test_instances_are_closed_when_a_later_one_cannot_open(tmp_path, monkeypatch):
+    monkeypatch.setattr("awkward_envs.Hardware.opened", -1)  # One is opened for its spaces.
+    with pytest.raises(AssertionError):
+        make_stepper(*awkward("Hardware", log=tmp_path / "log", most=2), envs=3)
+    assert (tmp_path / "log").read_text().split().count("closed") == 2
+
+
+def test_a_stop_waits_for_a_slow_close_even_of_a_worker_that_hangs(tmp_path):
+    log = tmp_path / "log"
+    hardware = awkward("Hardware", log=log, closing="slow", fault="hang", length=99, at=20)
+    with training(tmp_path / "run", *hardware, "env.instances=many", "collector.envs=2") as process:
+        # The probe's, then 19 of each instance, and the one that hangs.
+        wait_for(lambda: log.exists() and log.read_text().count("command") == 40)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(PATIENCE) == 128 + signal.SIGTERM
+    words = log.read_text().split()
+    assert words.count("open") == words.count("closed") == 3
+
+
+def test_an_environment_may_read_arguments_fork_and_wait_for_a_key():
+    def check(keys):
+        arguments = [sys.executable, "-m", "dreamer.check", *awkward("Script")]
+        options = {"env": child_environment(), "text": True, "timeout": PATIENCE}
+        return subprocess.run(arguments, input=keys, capture_output=True, **options)
+
+    assert "waits for a person" in check("\n" * 10**5).stdout
+    assert "standard input is closed" in check("").stderr
+
+
+def test_every_seed_fits_an_int32(monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda: "")
+    make_environment(small_config(*awkward("Script")).env, 2**32 - 1).reset()
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_scores_never_depend_on_the_video(crashes, tmp_path, monkeypatch, capsys):
+    painter = awkward("Painter", crashes=crashes)
+    train_here(tmp_path, *painter, "frames=10", "collector=inline", "env.instances=many")
+    monkeypatch.setattr("sys.argv", ["evaluate", f"run_dir={tmp_path}", "episodes=2", "video=true"])
+    monkeypatch.setattr("os.environ", os.environ | {"MUJOCO_GL": "a", "DREAMER_RENDERER": "b"})
+    if crashes:
+        with pytest.raises(DreamerError, match="No video: It exited with status 3"):
+            evaluate.main()
+    else:
+        evaluate.main()
+    result = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert (result["returns"], result["video"] is None) == ([55, 55], crashes)
+    if not crashes:
+        _, *frames = imageio_ffmpeg.read_frames(result["video"])
+        pixels = np.frombuffer(b"".join(frames), np.uint8).reshape(-1, 3)
+        assert len(frames) == 10
+        assert abs(pixels - np.array([255, 0, 0])).max() < 8

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+from support import STATE_SPACES, make_learner, random_batch
+
+from dreamer.envs.codec import Codec
+from dreamer.maths.transforms import typical
+from dreamer.records import Column, allocate
+from dreamer.replay.buffer import ReplayBuffer
+from dreamer.replay.storage import Storage
+
+
+@pytest.mark.parametrize("freak", [1e12, -1e6, 3e38, np.inf])
+def test_a_freak_observation_stays_out_of_the_moments_from_the_first_batch_on(freak):
+    learner = make_learner("learner.batch_size=16")
+    batch = random_batch(learner)
+    others = batch["vector"][:, 1:, 0].flatten()[1:].numpy().copy()
+    observation = {"vector": np.array([freak, 0, 0, 0, 0])}
+    Codec(STATE_SPACES).write(observation, {"vector": batch["vector"][0].numpy()}, 1)
+    assert learner.update(batch, learner.noise(0)).skips_in_a_row == 0
+    mean, variance, _ = learner.agent.encoder.moments[:, 0].tolist()
+    assert (mean, variance) == pytest.approx((others.mean(), others.var()), abs=1e-5)
+
+
+def test_frequent_infinite_ranges_leave_the_finite_ones_their_resolution():
+    learner = make_learner()
+    batch = random_batch(learner)
+    batch["vector"][1:, :, 0] = batch["vector"][..., 1] = 1e30
+    learner.update(batch, learner.noise(0))
+    targets = learner.agent.encoder.targets({"vector": batch["vector"][:, 1:]})["vector"]
+    assert targets[0, :, 0].std() > 0.5
+    assert targets[1:, :, :2].unique().tolist() == pytest.approx([3], abs=1e-4)
+
+
+def test_rare_events_and_heavy_tails_count_in_the_moments():
+    torch.manual_seed(0)
+    samples = torch.stack(
+        [torch.zeros(256), 1e-9 * torch.randn(256), 1e9 * torch.randn(256) ** 3], 1
+    )
+    samples[0, :2] = torch.tensor([500, 30])
+    assert typical(samples).all()
+
+
+@pytest.mark.parametrize(
+    ("usual", "rare", "times", "trained"),
+    [
+        (1, 1e4, 1, 10),
+        (1e-3, -1e4, 7, -1e-2),
+        (1, -1e4, 8, -1e4),  # It keeps happening, so it is meant.
+        (0, 1e4, 1, 1e4),  # The first reward of a sparse task.
+        (1e-20, 2, 1, 2),
+    ],
+)
+def test_a_freak_reward_is_capped_until_it_recurs(usual, rare, times, trained):
+    layout = {"reward": Column((), torch.float32)}
+    rows = allocate(layout, (20, 1))
+    rows["reward"][:], rows["reward"][:times] = usual, rare
+    replay, resumed = (ReplayBuffer(Storage(layout, 1, 20), 20, cap_rewards=True) for _ in "ab")
+    replay.append(0, rows[:3]), replay.append(0, rows[3:])
+    resumed.load_state_dict(replay.state_dict(), replay.unsaved_rows(everything=True))
+    for buffer in (replay, resumed):
+        expected = [trained] * times + [usual] * (20 - times)
+        assert buffer.sample(1)[0]["reward"][0].tolist() == pytest.approx(expected)
+        assert buffer.storage.columns["reward"][0] == rare
