@@ -1,6 +1,5 @@
 """Checks that a run can work, assembles its parts, and takes them down again."""
 
-import dataclasses
 import logging
 import math
 from contextlib import ExitStack
