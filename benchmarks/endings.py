@@ -222,7 +222,7 @@ def resume(job: Job, before: dict[str, Any]) -> None:
         line,
     )
     job.goes_on(32)
-    expect(("Replay lost" in job.log.read_text()) == (before["kind"] in DAMAGE), "a loss is told")
+    expect(("Replay lost" in job.log.read_text()) == before["damaged"], "a loss is told")
 
 
 def check(job: Job, kind: str, before: dict[str, Any]) -> dict[str, Any]:
@@ -236,14 +236,17 @@ def check(job: Job, kind: str, before: dict[str, Any]) -> dict[str, Any]:
     logged, saved = job.logged(), job.saved()
     least = floor if kind == "kill" else logged
     expect(all(saved[key] >= least[key] for key in ("frames", "updates")), "nothing is lost")
+    lost = {"lost_frames": max(0, logged["frames"] - saved["frames"])}
+    if kind == "kill" and saved["frames"] == before["saved"]:  # Any damage is still there.
+        return before | lost | {"kind": kind}
     (entry,) = load_newest(job.run).content["replay"]
     for _ in read_segments(job.run / "replay", entry):  # Raises unless every file is sound.
         pass
     rows = sum(entry["state"]["cursor"]) - sum(entry["state"]["oldest"])
     expect(rows >= before.get("rows", 0), "replay keeps its sound rows")
-    return {
+    return lost | {
         "saved": saved["frames"],
-        "lost_frames": max(0, logged["frames"] - saved["frames"]),
+        "damaged": kind in DAMAGE,
         "rows": rows - (damage(job, kind) if kind in DAMAGE else 0),
     }
 
