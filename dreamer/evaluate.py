@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import statistics
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from dreamer.models.agent import Controller
 from dreamer.policy import load_controller
 from dreamer.runs.checkpoints import load_newest
 from dreamer.runs.video import VideoWriter
+from dreamer.signals import STOPS, handle_signals
 from dreamer.spaces import Spaces
 
 log = logging.getLogger("dreamer.evaluate")
@@ -37,6 +39,8 @@ class Settings:
 def main() -> None:
     settings = read_settings(Settings, "evaluate", __doc__)
     configure_process(threads=1)
+    # Unwinding closes the environment, which the default action of a signal would not.
+    handle_signals(lambda number, _: sys.exit(128 + number) if number in STOPS else None)
     checkpoint = load_newest(settings.run_dir)
     config, spaces, controller = checkpoint.config, checkpoint.spaces, load_controller(checkpoint)
     frames = checkpoint.content["counters"]["frames"]

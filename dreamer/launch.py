@@ -10,7 +10,7 @@ import torch
 from dreamer.collection.collector import Collector, make_workers
 from dreamer.collection.evaluation import Evaluator
 from dreamer.collection.limiter import Limiter, RealTimeLimiter
-from dreamer.collection.plan import check_repeat, plan_collection
+from dreamer.collection.plan import affordable, check_repeat, plan_collection
 from dreamer.collection.turns import TakingTurns
 from dreamer.config import Config
 from dreamer.devices import (
@@ -150,6 +150,7 @@ class Launch:
         probe = probe_environment(
             env, collector.handshake_timeout, collector.max_failures, hands_off=collector.realtime
         )
+        probe = affordable(probe, collector)
         self.config = config = plan_collection(self.config, probe, self.placement.device)
         configure_process(config.threads or learner_threads(config.collector.worker_count))
         return probe

@@ -82,6 +82,7 @@ class Simulator(Registered):
 
     state = np.zeros(3, np.float32)
     in_use = False
+    clock = 0
 
     def __init__(self, shares, folder="."):
         super().__init__()
@@ -106,6 +107,10 @@ class Simulator(Registered):
         elif self.shares == "no_seed":
             self.observation[0] = int.from_bytes(os.urandom(2))
         return self.observation, {}
+
+    def step(self, action):
+        Simulator.clock += self.shares == "unseen_clock"
+        return super().step(action)
 
     def close(self):
         if self.shares == "licence":

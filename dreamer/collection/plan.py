@@ -4,13 +4,25 @@ import dataclasses
 
 import torch
 
-from dreamer.config import Config
+from dreamer.config import CollectorConfig, Config
 from dreamer.devices import choose_workers, learner_threads
 from dreamer.envs.probe import Probe
+from dreamer.envs.sharing import UNPROVEN, Sharing
 from dreamer.errors import DreamerError
 from dreamer.spaces import Spaces
 
-MOST_ISOLATED = 64  # Processes. Beyond this it takes the user's word to start them.
+MOST_IN_DOUBT = 16  # Processes that are started on no more than a suspicion.
+
+
+def affordable(probe: Probe, collector: CollectorConfig) -> Probe:
+    """The probe's advice, where these settings let it be followed."""
+    sharing = probe.sharing
+    if sharing == UNPROVEN and (collector.envs > MOST_IN_DOUBT or probe.batch is not None):
+        advice = "if they share a simulator, set env.instances=isolated"
+        sharing = Sharing("many", f"{sharing.reason}; {advice}")
+    if sharing.instances == "isolated" and probe.batch is not None and collector.kind == "inline":
+        sharing = sharing._replace(instances="one")
+    return probe._replace(sharing=sharing)
 
 
 def plan_collection(config: Config, probe: Probe, learner: torch.device) -> Config:
@@ -21,8 +33,6 @@ def plan_collection(config: Config, probe: Probe, learner: torch.device) -> Conf
         probe.batch is not None,
     )
     workers, envs = collector.workers, collector.envs
-    if batched and instances == "isolated" and collector.kind == "inline":
-        instances = "one"
     if instances == "one":
         workers, envs = 1, envs if batched else 1
     elif workers is None:
@@ -30,11 +40,6 @@ def plan_collection(config: Config, probe: Probe, learner: torch.device) -> Conf
         workers = choose_workers(envs, learner) if spread else 1
     if probe.batch:
         envs = workers * probe.batch
-    if instances == "isolated" != config.env.instances and not batched and envs > MOST_ISOLATED:
-        raise DreamerError(
-            f"{probe.sharing.reason}. Set env.instances=isolated to give each of the {envs} a "
-            "process, or env.instances=many if they share nothing."
-        )
     least_rows = envs * max(config.learner.window, collector.rollout_length)
     if config.replay.capacity < least_rows:
         raise DreamerError(f"replay.capacity must be at least {least_rows}, for {envs} copies.")

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from dreamer.config import Config
 from dreamer.envs.codec import Codec, leaf, pick
 from dreamer.envs.contrast import beyond_scale
-from dreamer.envs.isolated import Isolated
+from dreamer.envs.isolated import Crashed, Isolated
 from dreamer.envs.lifetime import close_all, seed_generators
 from dreamer.envs.mistakes import describe
 from dreamer.envs.pictures import Picture
@@ -154,7 +154,7 @@ class Stepper:
                     return self._begin(index, rows, lane.env.reset())
                 transition = lane.env.step(pick(self._actions, index))
                 return self._record(index, rows, transition, summary)
-            except DreamerError:
+            except (DreamerError, Crashed):
                 raise
             except Exception as error:
                 self._cut(lane, summary, describe(error))

@@ -39,6 +39,7 @@ class Batched:
                 "env.action_repeat=1. Render, or repeat actions, inside the environment."
             )
         self._env, self._config, self.size = env, config, int(env.num_envs)
+        self.unwrapped = env.unwrapped
         self.seed: int | None = seed  # Of the next reset.
         self.seconds_per_step = 1 / frame_rate(env)
         self.observation_space = getattr(env, "single_observation_space", None)

@@ -20,7 +20,7 @@ DEFAULT_FPS = 30
 
 class Gymnasium:
     def __init__(self, env: Any, config: EnvConfig, seed: int) -> None:
-        self._env, self._config = env, config
+        self._env, self._config, self.unwrapped = env, config, env.unwrapped
         self.seed: int | None = seed  # Of the next reset.
         self.seconds_per_step = config.action_repeat / frame_rate(env)
         pixels = config.obs == "pixels"

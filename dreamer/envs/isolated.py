@@ -15,18 +15,25 @@ from dreamer.errors import DreamerError
 from dreamer.processes import Child, Failure
 
 
+class Crashed(RemoteError):
+    """The environment's process is gone, so no reset can bring it back."""
+
+
 class Isolated:
-    """A call that takes over `timeout` seconds fails. After a crash, `reset` starts anew."""
+    """A call that takes over `timeout` seconds fails."""
 
     def __init__(
         self, config: EnvConfig, seed: int, video: bool = False, timeout: float = math.inf
     ) -> None:
-        self._config, self._video, self._timeout = config, video, timeout
-        self._start(seed)
+        self._config, self._timeout = config, timeout
+        self._child = Child(f"{__name__}:_serve", config, seed, video, keyboard=True)
+        try:
+            self.spaces, self.seconds_per_step = self._answer()
+        except BaseException:
+            self.close()
+            raise
 
     def reset(self) -> Any:
-        if self._child.connection.closed:
-            self._start((self._seed + 1) % 2**32)
         return self._call("reset")
 
     def step(self, action: Any) -> Transition:
@@ -39,15 +46,6 @@ class Isolated:
         self._child.send(None)
         dismiss([self._child], self._config.close_timeout, patience=1.0)
 
-    def _start(self, seed: int) -> None:
-        self._seed = seed
-        self._child = Child(f"{__name__}:_serve", self._config, seed, self._video, keyboard=True)
-        try:
-            self.spaces, self.seconds_per_step = self._answer()
-        except BaseException:
-            self.close()
-            raise
-
     def _call(self, method: str, *arguments: Any) -> Any:
         self._child.send((method, arguments))
         return self._answer()
@@ -57,7 +55,8 @@ class Isolated:
         if answer is None:
             raise RemoteError(f"It did not answer within {self._timeout:g} s.")
         if isinstance(answer, Failure):
-            raise (DreamerError if answer.fatal else RemoteError)(answer.reason)
+            kind = Crashed if self._child.connection.closed else RemoteError
+            raise (DreamerError if answer.fatal else kind)(answer.reason)
         return pickle.loads(answer)
 
 

@@ -61,7 +61,7 @@ def users_frame(error: BaseException) -> traceback.FrameSummary | None:
         for frame in _frames(error)
         if not (frame.filename.startswith("<") or Path(frame.filename).is_relative_to(_OURS))
     ]
-    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARIES))]
+    own = [f for f in frames if is_users(f.filename)]
     installed = [
         frame
         for frame in frames
@@ -69,6 +69,10 @@ def users_frame(error: BaseException) -> traceback.FrameSummary | None:
         and not re.search(r"/gymnasium/(core|wrappers|vector|envs/registration)", frame.filename)
     ]
     return next(reversed(own or installed), None)
+
+
+def is_users(file: str | None) -> bool:
+    return file is not None and not any(map(Path(file).is_relative_to, (_OURS, *_LIBRARIES)))
 
 
 def _frames(error: BaseException) -> traceback.StackSummary:

@@ -1,7 +1,10 @@
 """Find out by trial whether instances of an environment can be open side by side."""
 
+import pickle
+import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +19,7 @@ from dreamer.envs.lifetime import (
     seed_generators,
     time_limit,
 )
-from dreamer.envs.mistakes import describe
+from dreamer.envs.mistakes import describe, is_users
 from dreamer.envs.protocol import Environment, make_environment
 
 STEPS = 3
@@ -27,6 +30,9 @@ SEED, OTHER_SEED = 1, 2
 class Sharing(NamedTuple):
     instances: Literal["many", "isolated", "one"]
     reason: str = ""
+
+
+UNPROVEN = Sharing("isolated", "A seed does not repeat, so instances may not be independent")
 
 
 def trial(
@@ -59,6 +65,10 @@ def find_sharing(env: Environment, codec: Codec, config: EnvConfig, startup: flo
         for _ in range(9):
             repeats &= _equal(alone[0], trial(env, codec))
 
+    before = _global_state(env)
+    trial(env, codec, steps=1)
+    stays = _global_state(env) == before
+
     def obstacle(make: Callable[[], Environment]) -> str | None:
         with closed_after([], config.close_timeout) as others:
             try:
@@ -77,12 +87,27 @@ def find_sharing(env: Environment, codec: Codec, config: EnvConfig, startup: flo
         return "a second instance disturbs the first" if disturbed else None
 
     problem = obstacle(lambda: make_environment(config, OTHER_SEED))
-    if not problem and repeats.all():
-        return Sharing("many")
-    if problem and (elsewhere := obstacle(lambda: Isolated(config, OTHER_SEED))):
+    if not problem and not stays:
+        return Sharing("isolated", "Stepping it changes a variable of its class or module")
+    if not problem:
+        return Sharing("many") if repeats.all() else UNPROVEN
+    if elsewhere := obstacle(lambda: Isolated(config, OTHER_SEED)):
         return Sharing("one", f"Even in another process, {elsewhere.rstrip('.')}")
-    unproven = "A seed does not repeat, so instances cannot be shown to be independent"
-    return Sharing("isolated", f"In one process, {problem.rstrip('.')}" if problem else unproven)
+    return Sharing("isolated", f"In one process, {problem.rstrip('.')}")
+
+
+def _global_state(env: Any) -> dict[str, bytes]:
+    """The data in the classes and modules of the user's own code, where sharing may hide."""
+    state = {}
+    for kind in type(env.unwrapped).__mro__:
+        module = sys.modules.get(kind.__module__)
+        if module and is_users(getattr(module, "__file__", None)):
+            for name, value in (*vars(kind).items(), *vars(module).items()):
+                is_space = hasattr(value, "sample")  # Which we seed.
+                if not (name.startswith("__") or callable(value) or is_space):
+                    with suppress(Exception):
+                        state[f"{kind.__name__}.{name}"] = pickle.dumps(value)
+    return state
 
 
 def _meddler(other: Environment, codec: Codec) -> Callable[[], None]:

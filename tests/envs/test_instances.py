@@ -25,7 +25,7 @@ from support import (
 )
 
 from dreamer import evaluate
-from dreamer.collection.plan import plan_collection
+from dreamer.collection.plan import affordable, plan_collection
 from dreamer.envs import lifetime
 from dreamer.envs.protocol import make_environment
 from dreamer.errors import DreamerError
@@ -44,12 +44,16 @@ def values(rows, key):
         ("handle", "isolated"),
         ("fragile_handle", "isolated"),
         ("no_seed", "isolated"),
+        ("unseen_clock", "isolated"),
         ("server", "one"),
     ],
 )
 def test_a_trial_finds_how_many_instances_can_be_open(shares, instances, tmp_path):
     overrides = (*awkward("Simulator", shares=shares, folder=tmp_path), "collector.workers=2")
-    planned = plan_collection(small_config(*overrides), probed(*overrides), CPU)
+    probe = probed(*overrides)
+    planned = plan_collection(small_config(*overrides), probe, CPU)
+    crowded = affordable(probe, small_config("collector.envs=17").collector)
+    assert crowded.sharing.instances == ("many" if shares == "no_seed" else instances)
     assert planned.env.instances == instances
     assert (planned.collector.workers, planned.collector.envs) == (
         (1, 1) if instances == "one" else (2, 4)
@@ -125,6 +129,7 @@ def test_scores_never_depend_on_the_video(crashes, tmp_path, monkeypatch, capsys
     painter = awkward("Painter", crashes=crashes)
     train_here(tmp_path, *painter, "frames=10", "collector=inline", "env.instances=many")
     monkeypatch.setattr("sys.argv", ["evaluate", f"run_dir={tmp_path}", "episodes=2", "video=true"])
+    monkeypatch.setattr(evaluate, "handle_signals", lambda _: None)  # Not in pytest's process.
     monkeypatch.setattr("os.environ", os.environ | {"MUJOCO_GL": "a", "DREAMER_RENDERER": "b"})
     if crashes:
         with pytest.raises(DreamerError, match="No video: It exited with status 3"):
