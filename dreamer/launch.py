@@ -81,9 +81,12 @@ class Launch:
         # An existing run is locked before it is read; a new one is made only after the checks.
         resuming = ranks.share(ranks.leads and is_run(self.path))[0]
         directory = self._own(RunDirectory(self.path)) if ranks.leads and resuming else None
-        probe = self._plan_collection()
+        found = Checkpoints(self.path).newest_sound() if ranks.leads and resuming else None
+        checkpoint = ranks.share(found)[0]
+        probe = self._plan_collection(checkpoint.config if checkpoint else None)
         config = self.config
-        checkpoint = self._find_checkpoint(probe.spaces) if resuming else None
+        if checkpoint:
+            self._begin_resuming(checkpoint, probe.spaces)
         # A run goes on reading its environment as it began to.
         spaces = checkpoint.spaces if checkpoint else probe.spaces
         check_repeat(config, spaces)
@@ -145,12 +148,12 @@ class Launch:
 
         return part
 
-    def _plan_collection(self) -> Probe:
+    def _plan_collection(self, begun: Config | None) -> Probe:
         env, collector = self.config.env, self.config.collector
         probe = probe_environment(
             env, collector.handshake_timeout, collector.max_failures, hands_off=collector.realtime
         )
-        probe = affordable(probe, collector)
+        probe = affordable(probe, self.config, begun)
         self.config = config = plan_collection(self.config, probe, self.placement.device)
         configure_process(config.threads or learner_threads(config.collector.worker_count))
         return probe
@@ -159,19 +162,15 @@ class Launch:
         self.stack.callback(lambda: sink.close(self.ending, hurried=lambda: self.stop.requested))
         return sink
 
-    def _find_checkpoint(self, spaces: Spaces) -> Checkpoint | None:
-        checkpoints = Checkpoints(self.path)
-        checkpoint = self.ranks.share(checkpoints.newest_sound() if self.ranks.leads else None)[0]
-        if checkpoint:
-            check_resumable(checkpoint, self.config, spaces, self.ranks.count)
-        if checkpoint and self.ranks.leads:
-            checkpoints.set_aside_newer(checkpoint)
+    def _begin_resuming(self, checkpoint: Checkpoint, spaces: Spaces) -> None:
+        check_resumable(checkpoint, self.config, spaces, self.ranks.count)
+        if self.ranks.leads:
+            Checkpoints(self.path).set_aside_newer(checkpoint)
             changes = ", ".join(differences(checkpoint.config, self.config).values())
             frames = checkpoint.content["counters"]["frames"]
             log.info("Resuming at %s frames%s.", f"{frames:,}", changes and f", with {changes}")
             if frames >= self.config.frames:
                 log.info("The run has reached its frames; raise frames to train on.")
-        return checkpoint
 
     def _make_monitor(
         self,

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from dreamer.config import CollectorConfig, Config
+from dreamer.config import Config
 from dreamer.devices import choose_workers, learner_threads
 from dreamer.envs.probe import Probe
 from dreamer.envs.sharing import UNPROVEN, Sharing
@@ -14,9 +14,15 @@ from dreamer.spaces import Spaces
 MOST_IN_DOUBT = 16  # Processes that are started on no more than a suspicion.
 
 
-def affordable(probe: Probe, collector: CollectorConfig) -> Probe:
-    """The probe's advice, where these settings let it be followed."""
-    sharing = probe.sharing
+def affordable(probe: Probe, config: Config, begun: Config | None = None) -> Probe:
+    """The probe's advice, as far as these settings, and those of a run that resumes, allow."""
+    sharing, collector = probe.sharing, config.collector
+    if begun and config.env.instances == "auto" and not collector.realtime:
+        # The number of environments is the number of streams in replay, and cannot change.
+        if begun.env.instances == "one" != sharing.instances:
+            sharing = Sharing("one", "The run began so")
+        elif sharing.instances == "one" != begun.env.instances and begun.collector.envs > 1:
+            sharing = Sharing("isolated", f"{sharing.reason}, but the run began with several")
     if sharing == UNPROVEN and (collector.envs > MOST_IN_DOUBT or probe.batch is not None):
         advice = "if they share a simulator, set env.instances=isolated"
         sharing = Sharing("many", f"{sharing.reason}; {advice}")
@@ -27,12 +33,8 @@ def affordable(probe: Probe, collector: CollectorConfig) -> Probe:
 
 def plan_collection(config: Config, probe: Probe, learner: torch.device) -> Config:
     """`config` with what it leaves open filled in, and with no more than the environment allows."""
-    collector, instances, batched = (
-        config.collector,
-        probe.sharing.instances,
-        probe.batch is not None,
-    )
-    workers, envs = collector.workers, collector.envs
+    collector, instances = config.collector, probe.sharing.instances
+    workers, envs, batched = collector.workers, collector.envs, probe.batch is not None
     if instances == "one":
         workers, envs = 1, envs if batched else 1
     elif workers is None:

@@ -106,7 +106,7 @@ def _try(connection: Connection, config: EnvConfig, seed: int, hands_off: bool) 
         elif prompts:
             sharing = Sharing("one", "It waits for a person")
         else:
-            sharing = Sharing("isolated", "It crashed or hung while a second instance was tried")
+            sharing = Sharing("isolated", "The trial of a second instance did not finish")
         connection.send(probe := Probe(spaces, sharing, batch, warnings))
         # Whatever fails from here on will fail in training too, where it is reported.
         with suppress(Exception):
