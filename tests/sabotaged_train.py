@@ -48,9 +48,9 @@ def photograph_every_stage(save):
 if fault == "signal_in_save":
     os.fsync = signal_in_save
 elif fault == "stall_in_compile":
-    from dreamer.learning.learner import Learner
+    from dreamer.learning.compilation import CompileSchedule
 
-    Learner.rehearse = stall
+    CompileSchedule.advance = stall  # Where a GPU's update is compiled.
 elif fault == "stall_in_save":
     from dreamer.training.snapshots import Snapshots
 

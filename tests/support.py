@@ -49,7 +49,7 @@ SMALL_RUN = (
     *SMALL_MODEL,
     *("frames=400", "train_ratio=1", "prefill.steps=64", "collector.envs=4", "eval.episodes=0"),
     *("collector.rollout_length=8", "log.report_every_frames=0", "log.every_frames=100"),
-    *("compile=false", "precision=float32", "device=cpu", "wandb.mode=disabled"),
+    *("compile=auto", "precision=float32", "device=cpu", "wandb.mode=disabled"),
 )
 
 VECTOR = Field(("vector",), "vector", (5,), "float32")

@@ -16,9 +16,13 @@ log = logging.getLogger(__name__)
 WORTH_COMPILING_UPDATES = 10_000
 
 
+def uses_kernels(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def resolve_mode(mode: str, device: torch.device) -> str:
     """Build the kernels for a CPU. If that fails, `auto` becomes `false`, and `true` an error."""
-    if mode == "false" or device.type != "cpu" or not (problem := build_problem()):
+    if mode == "false" or not uses_kernels(device) or not (problem := build_problem()):
         return mode
     fix = "They need g++ or clang++ (apt-get install g++, or set CXX), and a writable cache folder"
     if mode == "true":
@@ -46,7 +50,7 @@ class CompileSchedule:
     def __init__(self, learner: Learner, mode: str, kernel_threads: int = 1) -> None:
         self._learner, self._mode = learner, mode
         self.settled = mode == "false"
-        if not self.settled and learner.placement.device.type == "cpu":
+        if not self.settled and uses_kernels(learner.placement.device):
             learner.execute_with(Fused(kernel_threads))
             self.settled = True
 

@@ -57,6 +57,8 @@ class Actor(nn.Module):
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """[*shape, A]: normal for continuous values, then Gumbel for choices."""
         normal = normal_noise((*shape, self.continuous), generator)
+        if not self.classes:
+            return normal
         return torch.cat([normal, gumbel_noise((*shape, sum(self.classes)), generator)], -1)
 
     def restrict(self, noise: Tensor, mask: Tensor) -> Tensor:

@@ -43,8 +43,9 @@ def test_what_the_user_sees(walker_run):
         assert expected in result.stdout
     assert "\r" not in result.stdout
     assert [line for line in result.stderr.splitlines() if "Warning" in line] == [
-        "Warning: Not compiling, as there is no C++ compiler: "
-        "install one with apt-get install g++, or set CXX."
+        "Warning: Training in plain torch, without the fast CPU kernels: there is no C++ compiler "
+        "'/no/compiler'. They need g++ or clang++ (apt-get install g++, or set CXX), and a "
+        "writable cache folder."
     ]
     assert list(run_dir.glob("videos/open_loop_*.png"))
 

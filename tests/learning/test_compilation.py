@@ -23,7 +23,7 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize(("recipe", "graphs"), [("fast", 8), ("v1", 8), ("v3", 9)])
+@pytest.mark.parametrize(("recipe", "graphs"), [("fast", 9), ("v1", 9), ("v3", 10)])
 def test_each_stage_is_one_graph_that_is_traced_once(recipe, graphs):
     eager, compiled = (
         awaken(make_learner(f"recipe={recipe}", spaces=MIXED_SPACES)) for _ in range(2)
@@ -56,6 +56,7 @@ def test_timers_and_ranges_vanish_when_compiled():
 def test_auto_compiles_only_long_runs_and_survives_a_broken_compiler(monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     learner = make_learner()
+    monkeypatch.setattr(compilation, "uses_kernels", lambda device: False)  # As on a GPU.
     compilation.CompileSchedule(learner, "auto").advance(100)
     assert not caplog.text
 

@@ -100,7 +100,7 @@ def test_a_hangup_saves_and_exits_though_an_inline_environment_hangs(tmp_path):
 
 
 def test_a_signal_interrupts_compiling(tmp_path):
-    with sabotaged(tmp_path / "run", "stall_in_compile", *INLINE, "compile=true") as process:
+    with sabotaged(tmp_path / "run", "stall_in_compile", *INLINE) as process:
         wait_for(lambda: "stalled" in process.log.read_text())
         assert_stops_and_saves(process, tmp_path / "run", signal.SIGTERM)
 

@@ -1,6 +1,7 @@
 """Turns a graph into instructions: gives each value its memory, and runs the passes."""
 
 import ctypes
+from array import array
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
@@ -42,6 +43,15 @@ class Assembly:
             (np.array([*map(self._encode, nodes + sums)], INSTRUCTION), len(nodes), len(sums))
             for nodes, sums in ((forward, []), (backward, totals))
         ]
+        # Aliases keep the memory alive, whatever happens to the parameters.
+        self._constants = [tensor.detach() for tensor in graph.constants]
+        self._table = array("q")
+        for name in self._tensors:
+            self._table.extend(
+                (self._constants[name].data_ptr() if isinstance(name, int) else 0, 0, 0)
+            )
+        self._entries = {name: 3 * index for index, name in enumerate(self._tensors)}
+        self._heads = [(each.ctypes.data, *counts) for each, *counts in self._passes]
 
     def new_tape(self, steps: int, rows: int, threads: int) -> Tensor:
         """[tiles, steps, columns, rows of a tile]. Wide ones are faster, if each thread has one."""
@@ -56,24 +66,21 @@ class Assembly:
         threads: int,
         backward: bool = False,
     ) -> None:
-        """`tensors` are those that the pass names: float32 [steps, rows, adjacent columns]."""
-        table: list[int] = []
-        for name in self._tensors:
-            if isinstance(name, int):
-                table += self._graph.constants[name].data_ptr(), 0, 0
-            elif (tensor := tensors.get(name)) is not None:
-                table += tensor.data_ptr(), *tensor.stride()[:2]
-            else:
-                table += 0, 0, 0
-        addresses = np.array(table, np.int64)
-        instructions, per_tile, totals = self._passes[backward]
+        """`tensors` are those that the pass names, each with steps * rows equal parts."""
         _, steps, _, tile = tape.shape
-        job = (ctypes.c_int64 * 12)(
-            *(instructions.ctypes.data, per_tile, totals, self._scratch_columns),
-            *(self._tape_columns, steps, rows, tile, backward, threads),
-            *(tape.data_ptr(), addresses.ctypes.data),
+        table, copies = self._table[:], []
+        for name, tensor in tensors.items():
+            if (entry := self._entries.get(name)) is not None:
+                if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
+                    copies.append(tensor := tensor.float().contiguous())
+                size = tensor.numel() // steps
+                table[entry : entry + 3] = array("q", (tensor.data_ptr(), size, size // rows))
+        job = array("q", self._heads[backward])  # As `Job` in native/program.h has it.
+        job.extend(
+            (self._scratch_columns, self._tape_columns, steps, rows, tile, backward, threads)
         )
-        kernels().run_program(job)
+        job.extend((tape.data_ptr(), table.buffer_info()[0]))
+        kernels().run_program(ctypes.c_void_p(job.buffer_info()[0]))
 
     def _parts(self, total: Node) -> Iterator[Node]:
         """Tasks for one thread each."""

@@ -21,12 +21,17 @@ class _Step(ctypes.Structure):
 
 class FusedStep:
     def __init__(self, optimiser: Optimiser, threads: int) -> None:
-        self._optimiser, self._threads = optimiser, threads
+        self._optimiser = optimiser
+        self._weights = [parameter.detach() for parameter in optimiser.parameters]
         self._quintics = np.array(QUINTICS, np.float32)
         # The costliest first, so that the threads finish together.
-        pieces = sorted(self._cut(), key=lambda p: -p[3] * p[4] * (min(p[3:5]) if p[5] else 1))
-        table = np.array(pieces, np.int64)
-        self._parameter, self._pieces = table[:, 0], table[:, 1:]
+        pieces = sorted(self._cut(), key=lambda p: -p[2] * p[3] * (min(p[2:4]) if p[4] else 1))
+        self._pieces = np.array(pieces, np.int64)
+        self._integers = (
+            *(self._pieces.ctypes.data, len(pieces), threads, optimiser.config.rule == "laprop"),
+            *(len(QUINTICS), optimiser.gradient.data_ptr(), self._quintics.ctypes.data),
+            *(optimiser.momentum.data_ptr(), optimiser.square.data_ptr()),
+        )
 
     def __call__(self, apply: Tensor) -> None:
         if not apply:
@@ -34,28 +39,21 @@ class FusedStep:
         optimiser, config = self._optimiser, self._optimiser.config
         steps = float(optimiser.steps)
         rate = optimiser.lr * (min(steps / config.warmup, 1) if config.warmup else 1)
-        pieces = self._pieces.copy()
-        pieces[:, 0] += np.array([p.data_ptr() for p in optimiser.parameters])[self._parameter]
-        integers = (
-            *(pieces.ctypes.data, len(pieces), self._threads, config.rule == "laprop"),
-            *(len(QUINTICS), optimiser.gradient.data_ptr(), self._quintics.ctypes.data),
-            *(optimiser.momentum.data_ptr(), optimiser.square.data_ptr()),
-        )
         numbers = (
             *(1 - BETA1, 1 - BETA2, 1 - BETA2 ** (steps + 1), config.epsilon),
             *(rate / (1 - BETA1 ** (steps + 1)), rate * MUON_STEP_RMS),
         )
-        kernels().step_optimiser(ctypes.byref(_Step(integers, numbers)))
-        optimiser.steps += 1
+        kernels().step_optimiser(ctypes.byref(_Step(self._integers, numbers)))
+        optimiser.steps.fill_(steps + 1)
 
     def _cut(self) -> Iterator[tuple[int, ...]]:
-        """Each piece's parameter and bytes into it, then the other fields of a `Piece`."""
+        """The fields of each `Piece`."""
         offset = 0
-        for index, parameter in enumerate(self._optimiser.parameters):
+        for parameter in self._weights:
             size, matrix = parameter.numel(), self._optimiser.orthogonalises(parameter)
             columns = size // len(parameter) if matrix else 1
             step = block_rows(len(parameter)) * columns if matrix else PIECE_SIZE
             for start in range(0, size, step):
                 rows = min(step, size - start) // columns
-                yield index, 4 * start, offset + start, rows, columns, matrix
+                yield parameter.data_ptr() + 4 * start, offset + start, rows, columns, matrix
             offset += size

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _unflatten_dense_tensors
 
 from dreamer.maths.fusion.assembly import Assembly
 from dreamer.maths.fusion.derivatives import PARAMETER_GRADIENTS, Backward
@@ -52,6 +53,7 @@ class Program:
             if x.requires_grad:
                 graph.emit("write", Place(f"input {i}"), backward.of(tracer.columns(x)))
         self._assembly, self._parameters = Assembly(graph, forward_nodes), backward.parameters
+        self._size = sum(parameter.numel() for parameter in self._parameters)
 
     def __call__(self, leading: torch.Size, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Inputs and results start with the axes `leading`: [T, N] for a recurrence, whose first
@@ -63,12 +65,12 @@ class Program:
     def forward(self, leading: torch.Size, inputs: Tensors) -> tuple[tuple[Tensor, ...], Tensor]:
         """The results, and the tape."""
         steps, rows = self._steps_and_rows(leading)
-        outputs = [_empty(*leading, *shape) for shape in self._shapes]
+        outputs = [_empty(*leading, *shape) for shape in self._shapes[self._recurrent :]]
         if self._recurrent:
             carried = _empty(steps + 1, *inputs[0].shape)
             carried[0] = inputs[0]
-            inputs, outputs[0] = (carried[:-1], *inputs[1:]), carried[1:]
-        tensors = _named("input", inputs, steps, rows) | _named("output", outputs, steps, rows)
+            inputs, outputs = (carried[:-1], *inputs[1:]), [carried[1:], *outputs]
+        tensors = _named("input", inputs) | _named("output", outputs)
         tape = self._assembly.new_tape(steps, rows, self._threads)
         self._assembly.run(tensors, rows, tape, self._threads)
         return tuple(outputs), tape
@@ -79,20 +81,15 @@ class Program:
         """The gradients of the inputs, whose `shapes` are given, then of the parameters."""
         steps, rows = self._steps_and_rows(leading)
         gradients = [_empty(*s) if w else None for s, w in zip(shapes, self._wanted, strict=True)]
-        tensors = _named("output", upstream, steps, rows)
-        tensors |= _named("input", [None, *gradients[1:]], steps, rows)
+        tensors = _named("output", upstream) | _named("input", gradients)
         if self._recurrent and self._wanted[0]:
             carried = _empty(steps + 1, *shapes[0])
             carried[-1] = 0
             tensors |= {"carried": carried[1:], "input 0": carried[:-1]}
             gradients[0] = carried[0]
-        else:
-            tensors |= _named("input", gradients[:1], steps, rows)
-        sizes = [parameter.numel() for parameter in self._parameters]
-        tensors[PARAMETER_GRADIENTS] = flat = _empty(1, 1, sum(sizes)).zero_()
+        tensors[PARAMETER_GRADIENTS] = flat = _empty(self._size).zero_()
         self._assembly.run(tensors, rows, tape, self._threads, backward=True)
-        parts = zip(flat.view(-1).split_with_sizes(sizes), self._parameters, strict=True)
-        return gradients + [part if p.ndim == 1 else part.view_as(p) for part, p in parts]
+        return [*gradients, *_unflatten_dense_tensors(flat, self._parameters)]
 
     def _steps_and_rows(self, leading: torch.Size) -> tuple[int, int]:
         return (leading[0], leading[1]) if self._recurrent else (1, math.prod(leading))
@@ -120,13 +117,5 @@ def _empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32)
 
 
-def _named(
-    kind: str, tensors: Sequence[Tensor | None], steps: int, rows: int
-) -> dict[Hashable, Tensor]:
-    """As the kernels take them."""
-    named: dict[Hashable, Tensor] = {}
-    for i, tensor in enumerate(tensors):
-        if tensor is not None:
-            tensor = tensor.float().reshape(steps, rows, tensor.numel() // (steps * rows))
-            named[f"{kind} {i}"] = tensor if tensor.stride(2) == 1 else tensor.contiguous()
-    return named
+def _named(kind: str, tensors: Sequence[Tensor | None]) -> dict[Hashable, Tensor]:
+    return {f"{kind} {i}": tensor for i, tensor in enumerate(tensors) if tensor is not None}
