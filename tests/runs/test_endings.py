@@ -31,7 +31,7 @@ def fail_once(monkeypatch, owner, name, at, before=lambda *_: None):
 
 @pytest.mark.parametrize(
     ("owner", "name", "at"),
-    [(Learner, "update", 9), (MetricsFile, "write", 2), (Storage, "write", 9)],
+    [(Learner, "update", 9), (MetricsFile, "write", 2), (Storage, "write", 3)],
 )
 def test_an_unforeseen_error_saves_and_is_then_shown(tmp_path, monkeypatch, owner, name, at):
     fail_once(monkeypatch, owner, name, at)
