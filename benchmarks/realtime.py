@@ -81,7 +81,7 @@ def main() -> None:
         row["learner/train_ratio"] for row in reversed(rows) if "learner/train_ratio" in row
     )
     print(f"Commands per connection: {list(map(len, connections))}, over {gaps.sum() / 1e3:.0f} s")
-    print(f"Gaps: median {np.median(gaps):.1f} ms, longest {gaps.max():.1f} ms")
+    print(f"Gaps: median {np.median(gaps):.1f} ms, longest {np.sort(gaps)[:-4:-1].round(1)} ms")
     print(f"Return: {np.mean(returns[:5]):.4g} at first, {np.mean(returns[-5:]):.4g} at the end")
     print(f"Train ratio achieved: {ratio:.3g}")
 

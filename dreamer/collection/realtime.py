@@ -1,5 +1,6 @@
 """Keeps a device going while nobody orders its rollouts."""
 
+import gc
 import queue
 import threading
 from collections.abc import Callable
@@ -29,6 +30,7 @@ class FreeRunning:
         blank = allocate(job.layout, (job.envs,))
         observation = {key: blank[key] for key in OBSERVATION_KEYS if key in job.layout}
         stepper.acting(observation, ~blank["is_first"], "explore")
+        gc.freeze()  # Or a full collection would walk all that the environment has imported.
 
     def load(self, version: int, weights: torch.Tensor) -> None:
         if version != self._weights.version:  # Copied: their box is free once the order is filled.
