@@ -1,6 +1,6 @@
 """Ways to run the same torch code: as written, in our CPU kernels, or compiled by torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -33,6 +33,9 @@ class Execution(Protocol):
 
     def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout: ...
 
+    def differentiation(self, optimisers: Sequence[Optimiser]) -> Callable[[Tensor], None]:
+        """A function that leaves a loss's gradient in `optimisers`."""
+
     def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]: ...
 
 
@@ -58,6 +61,16 @@ class Plain:
             views.append(part)
         return partial(loop, self.stage(step, *views), deferred=layers)
 
+    def differentiation(self, optimisers: Sequence[Optimiser]) -> Callable[[Tensor], None]:
+        parameters = [p for each in optimisers for p in each.parameters]
+        gradients = [g for each in optimisers for g in each.gradients]
+
+        def differentiate(loss: Tensor) -> None:
+            found = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            torch._foreach_copy_(gradients, found)
+
+        return differentiate
+
     def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
         return optimiser.step
 
@@ -81,6 +94,18 @@ class Fused:
         if constants is None:
             return partial(loop, step)
         return FusedRecurrence(loop, step, constants, self._threads, carries_gradient)
+
+    def differentiation(self, optimisers: Sequence[Optimiser]) -> Callable[[Tensor], None]:
+        for each in optimisers:  # The kernels and torch both add to these.
+            for parameter, gradient in zip(each.parameters, each.gradients, strict=True):
+                parameter.grad = gradient
+
+        def differentiate(loss: Tensor) -> None:
+            for each in optimisers:
+                each.gradient.zero_()
+            loss.backward()
+
+        return differentiate
 
     def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
         return FusedStep(optimiser, self._threads)

@@ -48,7 +48,6 @@ class Learner:
             "critic": Optimiser(agent.critic.parameters(), rates, rates.critic_lr),
         }
         self.parameters = [p for each in self.optimisers.values() for p in each.parameters]
-        self._gradients = [g for each in self.optimisers.values() for g in each.gradients]
         self._critics = (list(agent.slow_critic.parameters()), list(agent.critic.parameters()))
         self.skips = torch.zeros((), dtype=torch.int64, device=device)
         self.skips_in_a_row = torch.zeros_like(self.skips)
@@ -61,6 +60,7 @@ class Learner:
         self.objective = Objective(
             self.agent, self.config, standardise, self.ranks.gather, execution
         )
+        self._differentiate = execution.differentiation(list(self.optimisers.values()))
         self._steps = [execution.optimiser_step(each) for each in self.optimisers.values()]
         self.compiled = execution.compiled
 
@@ -88,8 +88,7 @@ class Learner:
         with self.placement.autocast():
             outcome = self.objective(batch, noise)
         with span("backward"):
-            gradients = torch.autograd.grad(outcome.total, self.parameters, materialize_grads=True)
-            torch._foreach_copy_(self._gradients, gradients)
+            self._differentiate(outcome.total)
         return outcome
 
     def rehearse(self) -> None:

@@ -62,7 +62,10 @@ def results_and_gradients(function, inputs, parameters):
     results = results if isinstance(results, tuple) else (results,)
     generator = torch.Generator().manual_seed(0)
     loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in results)
-    return results, torch.autograd.grad(loss, [*inputs, *parameters], materialize_grads=True)
+    for leaf in (*inputs, *parameters):
+        leaf.grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.zero_()
+    loss.backward()
+    return results, tuple(leaf.grad.clone() for leaf in (*inputs, *parameters))
 
 
 def assert_twins(fused, plain, inputs, parameters=()):

@@ -9,7 +9,6 @@ from torch import Tensor
 from dreamer.maths.fusion.graph import Columns, Graph, Node, Place, Untraceable
 
 NONE = -1
-PARAMETER_GRADIENTS = "parameter gradients"  # One flat tensor, in the order of `parameters`.
 
 # (gradient of the result, result, *operands) -> the operands' gradients
 ELEMENTWISE: dict[str, Callable[..., tuple[Columns, ...]]] = {
@@ -46,7 +45,7 @@ class Backward:
         self._graph, self._forward = graph, list(graph.nodes)
         self._gradients = np.full(graph.starts[-1], NONE)
         self.parameters: list[Tensor] = []  # Those that get a gradient.
-        self._written: dict[int, tuple[int, Tensor]] = {}  # Each one's offset, and a mask.
+        self._written: dict[int, tuple[int, Tensor]] = {}  # Each one's `grad`, and a mask.
 
     def add(self, target: Columns, gradient: Columns) -> None:
         new = gradient.entries.ravel()
@@ -118,17 +117,20 @@ class Backward:
         if not parameter.requires_grad:
             return
         if place.tensor not in self._written:
-            start = sum(each.numel() for each in self.parameters)
-            self._written[place.tensor] = start, torch.zeros(parameter.numel(), dtype=torch.bool)
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            mask = torch.zeros(parameter.numel(), dtype=torch.bool)
+            self._written[place.tensor] = len(self._graph.constants), mask
+            self._graph.constants.append(parameter.grad)
             self.parameters.append(parameter)
-        start, mask = self._written[place.tensor]
+        gradient, mask = self._written[place.tensor]
         inputs = (first,) if second is None else (first, second)
         strides = (place.out_stride, 1)[: len(inputs)]
         written = mask.as_strided([len(each) for each in inputs], strides, place.offset)
         if written.any() or place.in_stride != 1:
             raise Untraceable("a parameter that is used twice, or with gaps")
         written.fill_(True)
-        target = place._replace(tensor=PARAMETER_GRADIENTS, offset=start + place.offset)
+        target = place._replace(tensor=gradient)
         self._graph.emit("total" if second is None else "outer_total", target, *inputs)
 
     def _index(self, node: Node) -> np.ndarray:

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _unflatten_dense_tensors
 
 from dreamer.maths.fusion.assembly import Assembly
-from dreamer.maths.fusion.derivatives import PARAMETER_GRADIENTS, Backward
+from dreamer.maths.fusion.derivatives import Backward
 from dreamer.maths.fusion.graph import Graph, Place
 from dreamer.maths.fusion.tracing import Tracer
 
@@ -21,6 +20,8 @@ class Program:
 
     `examples` are its arguments for one row. `constants` are all other tensors that it may read.
     If `recurrent`, a call runs it over time, with its first result as the next first argument.
+
+    Parameters' gradients bypass autograd: they are added to the `grad` that each had when traced.
     """
 
     def __init__(
@@ -52,14 +53,14 @@ class Program:
         for i, x in enumerate(examples):
             if x.requires_grad:
                 graph.emit("write", Place(f"input {i}"), backward.of(tracer.columns(x)))
-        self._assembly, self._parameters = Assembly(graph, forward_nodes), backward.parameters
-        self._size = sum(parameter.numel() for parameter in self._parameters)
+        self._assembly = Assembly(graph, forward_nodes)
+        self._anchor = backward.parameters[:1]  # Makes autograd call `backward`.
 
     def __call__(self, leading: torch.Size, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Inputs and results start with the axes `leading`: [T, N] for a recurrence, whose first
         input is [N, F]."""
         if any(self._differentiable):
-            return _Node.apply(self, leading, *inputs, *self._parameters)
+            return _Node.apply(self, leading, *inputs, *self._anchor)
         return self.forward(leading, inputs)[0]
 
     def forward(self, leading: torch.Size, inputs: Tensors) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -78,7 +79,7 @@ class Program:
     def backward(
         self, leading: torch.Size, shapes: list[torch.Size], tape: Tensor, upstream: Tensors
     ) -> list[Tensor | None]:
-        """The gradients of the inputs, whose `shapes` are given, then of the parameters."""
+        """The gradients of the inputs, whose `shapes` are given."""
         steps, rows = self._steps_and_rows(leading)
         gradients = [_empty(*s) if w else None for s, w in zip(shapes, self._wanted, strict=True)]
         tensors = _named("output", upstream) | _named("input", gradients)
@@ -87,9 +88,8 @@ class Program:
             carried[-1] = 0
             tensors |= {"carried": carried[1:], "input 0": carried[:-1]}
             gradients[0] = carried[0]
-        tensors[PARAMETER_GRADIENTS] = flat = _empty(self._size).zero_()
         self._assembly.run(tensors, rows, tape, self._threads, backward=True)
-        return [*gradients, *_unflatten_dense_tensors(flat, self._parameters)]
+        return gradients
 
     def _steps_and_rows(self, leading: torch.Size) -> tuple[int, int]:
         return (leading[0], leading[1]) if self._recurrent else (1, math.prod(leading))
@@ -98,10 +98,10 @@ class Program:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, leading: torch.Size, *tensors: Tensor) -> Any:
-        inputs, parameters = tensors[: len(program._wanted)], tensors[len(program._wanted) :]
+        inputs = tensors[: len(program._wanted)]
         outputs, tape = program.forward(leading, inputs)
         ctx.program, ctx.leading, ctx.shapes = program, leading, [x.shape for x in inputs]
-        ctx.save_for_backward(tape, *parameters)  # So that torch objects if one has changed.
+        ctx.save_for_backward(tape)
         ctx.mark_non_differentiable(
             *(y for y, wanted in zip(outputs, program._differentiable, strict=True) if not wanted)
         )
@@ -109,8 +109,9 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
-        tape = ctx.saved_tensors[0]
-        return None, None, *ctx.program.backward(ctx.leading, ctx.shapes, tape, upstream)
+        (tape,), program = ctx.saved_tensors, ctx.program
+        gradients = program.backward(ctx.leading, ctx.shapes, tape, upstream)
+        return None, None, *gradients, *(None for _ in program._anchor)
 
 
 def _empty(*shape: int) -> Tensor:

@@ -48,6 +48,12 @@ static void transpose(const float* from, long from_row, long rows, long columns,
     }
 }
 
+// An address that moves on by `step` bytes at each turn of a product's inner loop.
+struct Prefetch {
+  uintptr_t address;
+  long step;
+};
+
 // c [rows, W] = a [rows, depth] times b [depth, W], where W is one or two vectors.
 // Entries of `a` are read one by one, so it may have any strides and needs no packing.
 struct Product {
@@ -61,6 +67,7 @@ struct Product {
   const float* bias = nullptr;  // [rows]
   bool add = false;             // To what c holds.
   long pieces = 1, a_piece = 0;  // a may come in pieces of `depth`, which follow each other in b.
+  Prefetch* ahead = nullptr;
 };
 
 // The sums stay in registers.
@@ -75,15 +82,19 @@ static void multiply_rows(const Product& p, long first) {
       sums[i][v] = p.add ? load(c + i * p.c_row + v * LANES) : all(p.bias ? p.bias[first + i] : 0);
   const float* b = p.b;
   const long a_row = p.a_row, a_depth = p.a_depth, b_depth = p.b_depth;
+  Prefetch ahead = p.ahead ? *p.ahead : Prefetch{(uintptr_t)c, 0};
   for (long piece = 0; piece < p.pieces; piece++) {
     const float* a = p.a + first * a_row + piece * p.a_piece;
+    if (p.a_piece) ahead = {(uintptr_t)(a + ROWS * a_row), 4 * ROWS};  // This piece's next rows.
     for (long left = p.depth; left; left--, a += a_depth, b += b_depth) {
+      __builtin_prefetch((const void*)(ahead.address += ahead.step), 0, 2);
 #pragma GCC unroll 16
       for (int i = 0; i < ROWS; i++)
 #pragma GCC unroll 2
         for (int v = 0; v < VECTORS; v++) sums[i][v] += a[i * a_row] * load(b + v * LANES);
     }
   }
+  if (p.ahead) *p.ahead = ahead;
 #pragma GCC unroll 16
   for (int i = 0; i < ROWS; i++)
 #pragma GCC unroll 2

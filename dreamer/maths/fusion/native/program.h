@@ -68,23 +68,40 @@ struct Job {
   }
 };
 
-// The factor that gives each lane of `a` [width] a root mean square of 1.
-INLINE Vector inverse_rms(const float* a, long width, long tile, float epsilon) {
-  Vector even = {}, odd = {};
-  for (long c = 0; c + 1 < width; c += 2) {
-    even += load(a + c * tile) * load(a + c * tile);
-    odd += load(a + (c + 1) * tile) * load(a + (c + 1) * tile);
+// RMS normalisation or, given the result's gradient `b`, its derivative.
+template <int VECTORS>
+static void normalise(const Instruction& in, float* out, const float* a, const float* b,
+                      const float* gains) {
+  auto at = [](long c, int v) { return (c * VECTORS + v) * LANES; };
+  auto gain = [&](long c) { return gains ? gains[c] : 1.f; };
+  const long width = in.width;
+  Vector scale[VECTORS] = {}, along[VECTORS] = {};
+  for (long c = 0; c < width; c++)
+#pragma GCC unroll 2
+    for (int v = 0; v < VECTORS; v++) {
+      Vector x = load(a + at(c, v));
+      scale[v] += x * x;
+      if (b) along[v] += load(b + at(c, v)) * gain(c) * x;
+    }
+#pragma GCC unroll 2
+  for (int v = 0; v < VECTORS; v++) {
+    scale[v] = 1 / square_root(scale[v] / (float)width + in.x);
+    along[v] = along[v] * scale[v] * scale[v] / (float)width;
   }
-  if (width % 2) even += load(a + (width - 1) * tile) * load(a + (width - 1) * tile);
-  return 1 / square_root((even + odd) / (float)width + epsilon);
+  for (long c = 0; c < width; c++)
+#pragma GCC unroll 2
+    for (int v = 0; v < VECTORS; v++) {
+      Vector x = load(a + at(c, v));
+      x = b ? load(b + at(c, v)) * gain(c) - x * along[v] : x * gain(c);
+      store(out + at(c, v), x * scale[v]);
+    }
 }
 
 // The operations that relate a row's columns, for one vector of rows.
 static void across_columns(const Instruction& in, long tile, float* out, const float* a,
-                           const float* b, const float* tensor) {
+                           const float* tensor) {
   const long width = in.width;
   const int32_t* index = (const int32_t*)tensor;
-  auto gain = [&](long c) { return tensor ? tensor[c] : 1.f; };
   switch (in.operation) {
     case op_constant:
       for (long c = 0; c < width; c++) store(out + c * tile, all(tensor[c]));
@@ -109,26 +126,17 @@ static void across_columns(const Instruction& in, long tile, float* out, const f
         store(out + c * tile, in.operation == op_argmax ? place : best);
       }
       break;
-    case op_normalise: {
-      Vector scale = inverse_rms(a, width, tile, in.x);
-      for (long c = 0; c < width; c++) store(out + c * tile, load(a + c * tile) * scale * gain(c));
-      break;
-    }
-    case op_normalise_slope: {  // b is the gradient of the result.
-      Vector scale = inverse_rms(a, width, tile, in.x), along = {};
-      for (long c = 0; c < width; c++) along += load(b + c * tile) * gain(c) * load(a + c * tile);
-      along = along * scale * scale / (float)width;
-      for (long c = 0; c < width; c++)
-        store(out + c * tile, scale * (load(b + c * tile) * gain(c) - load(a + c * tile) * along));
-      break;
-    }
   }
 }
 
-static void run_step(const Job& job, long tile_index, long step, float* memory) {
+static void run_step(const Job& job, long tile_index, long step, float* memory, long turns) {
   const long tile = job.tile, first_row = tile_index * tile;
   const long rows = std::min<long>(tile, job.rows - first_row);
   float* tape = job.tape + (tile_index * job.steps + step) * job.tape_columns * tile;
+  // The next page of the tape is fetched while the products keep the core busy.
+  const long page_bytes = 4 * job.tape_columns * tile;
+  const long next = job.backward && job.steps > 1 ? -page_bytes : page_bytes;
+  Prefetch ahead = {(uintptr_t)tape + next, std::min(64L, page_bytes / turns + 1)};
   auto column = [&](long c) { return c < 0 ? tape + ~c * tile : memory + c * tile; };
   for (long i = 0; i < job.per_tile; i++) {
     const Instruction& in = job.instructions[i];
@@ -163,17 +171,22 @@ static void run_step(const Job& job, long tile_index, long step, float* memory) 
       }
       case op_product:
         multiply({in.width, in.a_width, tensor, in.out_stride, in.a_stride, as, tile, out, tile,
-                  job.at(in.bias, in.bias_offset)},
+                  job.at(in.bias, in.bias_offset), false, 1, 0, &ahead},
                  tile);
+        break;
+      case op_normalise:
+      case op_normalise_slope:
+        (tile > LANES ? normalise<2> : normalise<1>)(
+            in, out, as, in.operation == op_normalise ? nullptr : bs, tensor);
         break;
       default:
         for (long lane = 0; lane < tile; lane += LANES)
-          across_columns(in, tile, out + lane, as + lane, bs + lane, tensor);
+          across_columns(in, tile, out + lane, as + lane, tensor);
     }
   }
 }
 
-// A parameter's gradient: a sum over the whole tape, in an order that no thread can change.
+// Adds to a parameter's gradient a sum over the whole tape, in an order that no thread can change.
 // `total` gives [a_width]. `outer_total` gives [a_width, width], for up to two vectors of b.
 static void run_total(const Job& job, const Instruction& in) {
   const long tile = job.tile, pages = job.tiles() * job.steps, page = job.tape_columns * tile;
@@ -185,7 +198,7 @@ static void run_total(const Job& job, const Instruction& in) {
     for (long p = 0; p < pages; p++)
       for (long c = 0; c < in.a_width; c++)
         for (long lane = 0; lane < tile; lane += LANES) sums[c] += load(a + p * page + c * tile + lane);
-    for (long c = 0; c < in.a_width; c++) result[c] = sum_of_lanes(sums[c]);
+    for (long c = 0; c < in.a_width; c++) result[c] += sum_of_lanes(sums[c]);
     return;
   }
   constexpr long WIDE = 2 * LANES, PANEL_ROWS = 128;
@@ -200,8 +213,11 @@ static void run_total(const Job& job, const Instruction& in) {
               pieces, page},
              in.width);
   }
-  for (long c = 0; c < in.a_width; c++)
-    std::copy_n(sums + c * WIDE, in.width, result + c * in.a_stride);
+  for (long c = 0; c < in.a_width; c++, result += in.a_stride, sums += WIDE) {
+    long i = 0;
+    for (; i + LANES <= in.width; i += LANES) store(result + i, load(result + i) + load(sums + i));
+    for (; i < in.width; i++) result[i] += sums[i];
+  }
 }
 
 extern "C" {
@@ -213,11 +229,14 @@ long lanes() { return LANES; }
 
 void run_program(const Job* job) {
   const long tiles = job->tiles(), tasks = std::min<long>(tiles, 16 * job->threads);
+  long turns = 1;  // Of the products' inner loops, in a step.
+  for (const Instruction* in = job->instructions; in < job->instructions + job->per_tile; in++)
+    if (in->operation == op_product) turns += (in->width + 7) / 8 * in->a_width;
   Team::run(job->threads, tasks, [&](long task) {
     float* memory = scratch(job->scratch_columns * job->tile);
     for (long tile = tiles * task / tasks; tile < tiles * (task + 1) / tasks; tile++)
       for (long step = 0; step < job->steps; step++)
-        run_step(*job, tile, job->backward ? job->steps - 1 - step : step, memory);
+        run_step(*job, tile, job->backward ? job->steps - 1 - step : step, memory, turns);
   });
   Team::run(job->threads, job->totals,
             [&](long task) { run_total(*job, job->instructions[job->per_tile + task]); });

@@ -94,7 +94,10 @@ INLINE Vector log_one_plus(Vector x) {
   return ((rounded == 1) | (x == INF)) ? x : y;
 }
 
-INLINE Vector sigmoid(Vector x) { return 1 / (1 + exponential(-x)); }
+INLINE Vector sigmoid(Vector x) {
+  auto [exponent, rest] = split_exponential(clamp(-x, -87, 88.5f));  // 2^128 reads as inf.
+  return 1 / ((rest + 1) * power_of_two(exponent) + 1);
+}
 
 INLINE Vector hyperbolic_tangent(Vector x) {
   Vector e = bounded_expm1(2 * x);
