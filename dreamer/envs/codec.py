@@ -45,7 +45,8 @@ class Codec:
                     f"Observation '{field.name()}' should have shape {field.shape}, "
                     f"but has {value.shape}."
                 )
-            if value.dtype.kind == "f" and not float(abs(value).max()) < FAR:
+            # The sum of squares is the quickest way to rule out NaN and the far values.
+            if value.dtype.kind == "f" and not float(np.vdot(value, value)) < FAR:
                 if np.isnan(value).any():
                     raise FloatingPointError(f"Observation '{field.name()}' has a NaN.")
                 value = value.astype(np.float64).clip(-FAR, FAR)
@@ -87,7 +88,8 @@ class Codec:
             if field.kind == "vector":
                 unit = actions[:, start : start + field.size]
                 start += field.size
-                values = np.clip((low + high) / 2 + unit * ((high - low) / 2), low, high)
+                values = (low + high) / 2 + unit * ((high - low) / 2)
+                values = np.minimum(np.maximum(values, low), high)  # np.clip is slow.
                 if np.dtype(field.dtype).kind != "f":
                     values = values.round()
             else:

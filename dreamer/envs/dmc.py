@@ -1,6 +1,7 @@
 """The DeepMind Control Suite."""
 
 import logging
+import pickle
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ class ControlSuite:
         # dm_control would observe every frame. We need an action's last, and from pixels none.
         task = self._env.task
         self._observe_state, task.get_observation = task.get_observation, lambda physics: {}
+        _remember_names(self._env.physics.named.data)
 
     def reset(self) -> Any:
         self._env.reset()
@@ -82,6 +84,36 @@ class ControlSuite:
                 camera.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
                 camera.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
         return np.array(self._cameras[size].render())  # The camera reuses its buffer.
+
+
+class _Remembering:
+    """A field of `physics.named.data` that looks each name up once, not at every frame."""
+
+    def __init__(self, indexer: Any) -> None:
+        self._indexer, self._array = indexer, indexer._field
+        self._indices: dict[Any, Any] = {}
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self._array[self._indices[key]]
+        except KeyError:
+            name = key
+        except TypeError:  # Lists have no hash.
+            name = pickle.dumps(key)
+        if name not in self._indices:
+            self._indices[name] = self._indexer._convert_key(key)
+        return self._array[self._indices[name]]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._indexer[key] = value
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._indexer, name)
+
+
+def _remember_names(fields: Any) -> None:
+    for name, indexer in fields._asdict().items():
+        setattr(type(fields), name, _Remembering(indexer))  # The class is this simulation's own.
 
 
 def _load(config: EnvConfig, seed: int) -> Any:

@@ -1,7 +1,7 @@
 """Acting in a batch of environments, carrying the state from step to step."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -19,17 +19,19 @@ LIKELIEST_OF = 100
 
 def decide(
     controller: Controller,
-    state: State,
+    keys: tuple[str, ...],
+    h: Tensor,
+    z: Tensor,
     last_action: Tensor,
-    observation: dict[str, Tensor],
     is_first: Tensor,
     latent_noise: Tensor,
     action_noise: Tensor,
-) -> tuple[State, Tensor]:
-    """The state after `observation`, and an action there. All are [N, ...]."""
-    embedding = controller.encoder(observation)
-    state, _ = controller.rssm.observe(state, last_action, embedding, is_first, latent_noise)
-    return state, controller.actor.sample(state.features(), action_noise)
+    *observation: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The state after an observation with these `keys`, and an action there. All are [N, ...]."""
+    embedding = controller.encoder(dict(zip(keys, observation, strict=True)))
+    state, _ = controller.rssm.observe(State(h, z), last_action, embedding, is_first, latent_noise)
+    return *state, controller.actor.sample(state.features(), action_noise)
 
 
 class Acting:
@@ -38,8 +40,12 @@ class Acting:
     ) -> None:
         """With `fused` it acts through the CPU kernels."""
         self.controller = controller
-        self._decide = (
-            fused_rowwise(decide, [controller], 1) if fused else partial(decide, controller)
+        self._decide: Callable[[tuple[str, ...]], Callable[..., tuple[Tensor, ...]]] = cache(
+            lambda keys: (
+                fused_rowwise(decide, [controller, keys], threads=1)
+                if fused
+                else partial(decide, controller, keys)
+            )
         )
         self.state = controller.rssm.initial(batch_size)
         self.device = self.state.h.device
@@ -68,10 +74,11 @@ class Acting:
             if behaviour == "mode"
             else rssm.latent.noise(batch, generator)
         )
-        observation = {key: value.to(self.device) for key, value in observation.items()}
-        self.state, self._action = self._decide(
-            self.state, self._action, observation, is_first.to(self.device), noise, action_noise
+        is_first, *seen = (x.to(self.device) for x in (is_first, *observation.values()))
+        h, z, self._action = self._decide(tuple(observation))(
+            *self.state, self._action, is_first, noise, action_noise, *seen
         )
+        self.state = State(h, z)
         if behaviour == "likeliest":
             self._action = self._likeliest(self.state.features(), mask)
         if behaviour == "explore":

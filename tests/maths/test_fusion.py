@@ -62,10 +62,11 @@ def results_and_gradients(function, inputs, parameters):
     results = results if isinstance(results, tuple) else (results,)
     generator = torch.Generator().manual_seed(0)
     loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in results)
-    for leaf in (*inputs, *parameters):
+    for leaf in parameters:
         leaf.grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.zero_()
     loss.backward()
-    return results, tuple(leaf.grad.clone() for leaf in (*inputs, *parameters))
+    leaves = (*inputs, *parameters)
+    return results, tuple(torch.zeros_like(x) if x.grad is None else x.grad.clone() for x in leaves)
 
 
 def assert_twins(fused, plain, inputs, parameters=()):

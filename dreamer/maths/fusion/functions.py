@@ -63,10 +63,11 @@ class FusedFunction:
     ) -> None:
         self._function, self._row_axes = function, row_axes
         self._programs = _Programs(constants, threads, recurrent=False)
-        self._structures: dict[TreeSpec, TreeSpec] = {}  # Of the results, by the arguments'.
+        self._structures: dict[TreeSpec | None, TreeSpec] = {}  # Of the results, by the arguments'.
 
     def __call__(self, *arguments: Any) -> Any:
-        inputs, structure = tree_flatten(arguments)
+        flat = all(isinstance(x, Tensor) for x in arguments)  # Spares a third of a small call.
+        inputs, structure = (arguments, None) if flat else tree_flatten(arguments)
         leading = inputs[0].shape[: self._row_axes]
         if _suit(inputs, leading):
             rows = [(x.shape[len(leading) :], x.dtype, x.requires_grad) for x in inputs]
@@ -74,10 +75,9 @@ class FusedFunction:
                 return self._structures[structure].unflatten(program(leading, *inputs))
         return self._function(*arguments)
 
-    def _flat(self, structure: TreeSpec, *inputs: Tensor) -> Tensors:
-        results, self._structures[structure] = tree_flatten(
-            self._function(*structure.unflatten(inputs))
-        )
+    def _flat(self, structure: TreeSpec | None, *inputs: Tensor) -> Tensors:
+        arguments = inputs if structure is None else structure.unflatten(inputs)
+        results, self._structures[structure] = tree_flatten(self._function(*arguments))
         return results
 
 
