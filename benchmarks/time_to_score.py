@@ -17,6 +17,8 @@ import psutil
 from dreamer.runs.metrics import METRICS, read_metrics
 from dreamer.runs.monitor import RECENT_EPISODES
 
+CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR")
+
 
 def first_reaching(run_dir: Path, score: float) -> dict[str, float] | None:
     rows = read_metrics(run_dir) if (run_dir / METRICS).exists() else []
@@ -42,11 +44,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--score", type=float, default=900)
-    parser.add_argument("--cold", action="store_true", help="start with an empty compile cache")
+    parser.add_argument("--cold", action="store_true", help="start with empty caches")
     parser.add_argument("--out", type=Path, required=True, help="a new run directory")
     options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as empty:
-        cache = {"TORCHINDUCTOR_CACHE_DIR": empty, "TMPDIR": empty} if options.cold else {}
+        cache = dict.fromkeys(CACHES, empty) if options.cold else {}
         command = [
             sys.executable,
             "-m",
