@@ -5,7 +5,6 @@ Run it on a quiet machine. TorchRL is timed too if it is installed.
 
 import argparse
 import importlib.util
-import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +21,7 @@ from dreamer.cli.training import load_config
 from dreamer.collection.stepper import Stepper
 from dreamer.devices import Placement, available_cores, configure_process
 from dreamer.envs.protocol import make_environment
-from dreamer.learning.compilation import compile_learner
+from dreamer.learning.execution import Fused
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
 from dreamer.replay.budget import plan_replay
@@ -39,30 +38,19 @@ def updating(learner: Learner) -> Callable[[], object]:
     return lambda: learner.update(batch, learner.noise(0))
 
 
-def time_updates(recipe: str, threads: int, variants: list[str]) -> None:
+def time_updates(recipe: str, threads: int) -> None:
     configure_process(threads)
     matrix = torch.randn(1024, 1024)
-    learner = make_learner(recipe, Placement(CPU))
+    plain, fused = (make_learner(recipe, Placement(CPU)) for _ in range(2))
+    fused.execute_with(Fused(threads))
     with FlopCounterMode(display=False) as counter:
-        learner.backward(random_batch(learner), learner.noise(0))
+        plain.backward(random_batch(plain), plain.noise(0))
     flops = counter.get_total_flops()
-    print(f"{recipe} update: {flops / 1e9:.2f} GFLOP; threads {threads}")
-    for variant in variants:
-        rollout, precision = variant.split("/")
-        torch._dynamo.reset()
-        learner = make_learner(recipe, Placement(CPU, getattr(torch, precision)), rollout=rollout)
-        start = time.perf_counter()
-        if rollout != "eager":
-            compile_learner(learner)
-        ready = time.perf_counter() - start
-        seconds, matmul = median_seconds(updating(learner), lambda: matrix @ matrix)
-        rate = 2 * len(matrix) ** 3 / matmul
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-        print(
-            f"  {variant:<16}{seconds * 1e3:7.1f} ms, "
-            f"{flops / seconds / rate:.2f} of the float32 matmul rate, {rate / 1e9:.0f} GFLOP/s; "
-            f"ready in {ready:.0f} s; peak memory so far {peak:.0f} MB"
-        )
+    *times, matmul = median_seconds(updating(plain), updating(fused), lambda: matrix @ matrix)
+    rate = 2 * len(matrix) ** 3 / matmul
+    print(f"{recipe}: {flops / 1e9:.2f} GFLOP; threads {threads}; matmul {rate / 1e9:.0f} GFLOP/s")
+    for name, seconds in zip(("plain", "fused"), times, strict=True):
+        print(f"  {name} {seconds * 1e3:7.1f} ms, {flops / seconds / rate:.2f} of the matmul rate")
 
 
 def time_scaling() -> None:
@@ -71,7 +59,7 @@ def time_scaling() -> None:
     for key in ("batch_size", "length"):
         larger = make_learner("fast", Placement(CPU), **{key: 10 * getattr(learner.config, key)})
         base, seconds = median_seconds(updating(learner), updating(larger))
-        print(f"fast update, eager, at 10 times the {key}: {seconds / base:.1f} times as long")
+        print(f"fast update, plain, at 10 times the {key}: {seconds / base:.1f} times as long")
 
 
 def sample_between_writes(write: Callable[[], object], sample: Callable[[], object]) -> float:
@@ -176,16 +164,10 @@ def main() -> None:
     parser.add_argument(
         "parts", nargs="*", default=["fast", "v3", "scaling", "sampling", "pixels", "collection"]
     )
-    parser.add_argument(
-        "--variants",
-        default="eager/float32,loop/float32",
-        help="eager, loop, scan or unroll, and a precision",
-    )
     options = parser.parse_args()
-    variants = options.variants.split(",")
     parts: dict[str, Callable[[], object]] = {
-        "fast": lambda: time_updates("fast", 1, variants),
-        "v3": lambda: time_updates("v3 1m", available_cores(), variants),
+        "fast": lambda: [time_updates(recipe, 1) for recipe in ("fast", "fast pixels")],
+        "v3": lambda: time_updates("v3 1m", available_cores()),
         "scaling": time_scaling,
         "pixels": measure_pixel_buffer,
         "sampling": lambda: [time_sampling(rows) for rows in (100_000, 1_000_000, 5_000_000)],

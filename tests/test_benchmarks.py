@@ -24,3 +24,11 @@ def test_scores_makes_a_table_and_a_plot_and_skips_finished_runs(tmp_path):
     assert first.stdout.partition("\n")[2] == second.stdout
     assert second.stdout.startswith("| Task | Seed 4 | Mean |")
     assert (tmp_path / "curves.png").exists()
+
+
+def test_the_idle_share_counts_gaps_between_overlapping_gpu_work(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    spans = [("kernel", 10, 5), ("gpu_memcpy", 11, 1), ("cpu_op", 0, 50), ("kernel", 18, 2)]
+    events = [{"cat": kind, "ts": start, "dur": length} for kind, start, length in spans]
+    (trace := tmp_path / "trace.json").write_text(json.dumps({"traceEvents": events}))
+    assert runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["idle_share"](trace) == 0.3

@@ -32,5 +32,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     assert run(python, "-I", "-c", "import dreamer; print(dreamer.__file__)").startswith(
         str(packages)
     )
-    run(python, "-I", "-m", "dreamer.train", "env=walker", *SMALL_RUN, "run_dir=run")
+    run(
+        python, "-I", "-m", "dreamer.train", "env=walker", *SMALL_RUN, "compile=true", "run_dir=run"
+    )
     assert latest(tmp_path / "run", "updates") > 0

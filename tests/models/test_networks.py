@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from dreamer.cli.training import load_config
 from dreamer.models.acting import Acting
 from dreamer.models.agent import Agent
+from dreamer.models.images import DoublingConv
 from dreamer.models.layers import BlockLinear, Conv, Linear, RMSNorm
 from dreamer.models.rssm import State
 from dreamer.spaces import Spaces
@@ -155,3 +156,11 @@ def test_convolutions_keep_channels_last_without_copying(transposed):
     )
     assert conv.weight.permute(0, 3, 1, 2).is_contiguous(memory_format=torch.channels_last)
     assert conv(x).is_contiguous()
+
+
+def test_a_doubling_convolution_is_doubling_then_convolving():
+    layer, x = DoublingConv(small_config().model.layer, 3, 2), torch.randn(2, 4, 5, 3)
+    layer.bias.data.normal_()
+    doubled = x.repeat_interleave(2, 1).repeat_interleave(2, 2).movedim(3, 1)
+    expected = torch.conv2d(doubled, layer.weight.movedim(3, 1), layer.bias, padding=2)
+    torch.testing.assert_close(layer(x), expected.movedim(1, 3))
