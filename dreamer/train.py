@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import logging
 import signal
+import threading
 import time
 
 import psutil
@@ -17,6 +18,7 @@ from dreamer.cli.reaper import end_descendants_at_exit
 from dreamer.cli.sweeps import run_sweep
 from dreamer.cli.training import settle
 from dreamer.config import Config
+from dreamer.maths.fusion.build import build_problem
 from dreamer.processes import lasting_imports
 from dreamer.signals import Interrupted, StopSignal
 from dreamer.streams import shield_output
@@ -78,6 +80,8 @@ def _show(composer: Composer, cfg: str | None, info: str | None) -> int:
 
 def _train(config: Config, stop: StopSignal, launched_at: float) -> int:
     end_descendants_at_exit()
+    if config.compile != "false":  # The kernels build while torch is imported.
+        threading.Thread(target=build_problem, daemon=True).start()
     with lasting_imports():
         from dreamer.launch import train  # After the settings, which need not wait for torch.
 
