@@ -46,10 +46,10 @@ class Team {
 
  private:
   // Waking a thread costs as much as a small task, and an update's jobs come in quick succession.
-  static constexpr std::chrono::microseconds WAKEFUL{1000};
+  static constexpr std::chrono::microseconds WAKEFUL{300};
 
   std::mutex leader, bed;
-  std::condition_variable alarm;
+  std::condition_variable start, finish;
   std::atomic<long> unclaimed{0}, unfinished{0}, wanted{0};
   long helpers = 0, count = 0;
   const Task* current = nullptr;
@@ -57,13 +57,11 @@ class Team {
   void lead(long helping, long tasks, const Task& task) {
     for (; helpers < helping; helpers++) std::thread(&Team::help, this, helpers).detach();
     current = &task, count = tasks, unfinished = tasks, wanted = helping;
-    {
-      std::lock_guard<std::mutex> lock(bed);
-      unclaimed = tasks;
-    }
-    alarm.notify_all();
+    unclaimed = tasks;
+    ring(start);
     work();
-    while (unfinished) std::this_thread::yield();
+    // A late helper has probably lost its core, and can have this one.
+    await(finish, [&] { return unfinished == 0; });
   }
 
   void work() {
@@ -71,19 +69,26 @@ class Team {
     for (long left = unclaimed; left > 0; left = unclaimed)
       if (unclaimed.compare_exchange_weak(left, left - 1)) {
         (*current)(count - left);
-        unfinished--;
+        if (--unfinished == 0) ring(finish);
       }
   }
 
   void help(long rank) {
     [[maybe_unused]] NoDenormals guard;
-    auto needed = [&] { return unclaimed > 0 && rank < wanted; };
-    for (;; work()) {
-      auto bedtime = std::chrono::steady_clock::now() + WAKEFUL;
-      while (!needed() && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
-      if (needed()) continue;
-      std::unique_lock<std::mutex> lock(bed);
-      alarm.wait(lock, needed);
-    }
+    for (;; work()) await(start, [&] { return unclaimed > 0 && rank < wanted; });
+  }
+
+  template <class Condition>
+  void await(std::condition_variable& alarm, Condition met) {
+    auto bedtime = std::chrono::steady_clock::now() + WAKEFUL;
+    while (!met() && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
+    if (met()) return;
+    std::unique_lock<std::mutex> lock(bed);
+    alarm.wait(lock, met);
+  }
+
+  void ring(std::condition_variable& alarm) {
+    { std::lock_guard<std::mutex> lock(bed); }  // Whoever saw the old state is asleep by now.
+    alarm.notify_all();
   }
 };
