@@ -74,6 +74,13 @@ def allocate(layout: Layout, shape: tuple[int, ...], memory: Any = None) -> Tens
     """Zeroed rows of batch size `shape`, laid over the buffer `memory` if one is given."""
     from tensordict import TensorDict  # Only here: see policy.py, which must not import it.
 
+    return TensorDict(allocate_columns(layout, shape, memory), batch_size=shape)
+
+
+def allocate_columns(
+    layout: Layout, shape: tuple[int, ...], memory: Any = None
+) -> dict[str, torch.Tensor]:
+    """The same for workers and evaluation, to which tensordict would add a second and 0.1 GB."""
     if memory is None:
         memory = np.zeros(block_bytes(layout, shape), np.uint8)
     columns, offset = {}, 0
@@ -82,7 +89,7 @@ def allocate(layout: Layout, shape: tuple[int, ...], memory: Any = None) -> Tens
         flat = torch.frombuffer(memory, dtype=column.dtype, count=count, offset=offset)
         columns[key] = flat.view(shape + column.shape)
         offset += _aligned(count * column.dtype.itemsize)
-    return TensorDict(columns, batch_size=shape)
+    return columns
 
 
 def numpy_views(rows: TensorDict | Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -29,7 +29,7 @@ from dreamer.errors import DreamerError
 from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
 from dreamer.processes import Child, Failure, map_file, shared_file
-from dreamer.records import allocate, numpy_views, observation_layout
+from dreamer.records import allocate_columns, numpy_views, observation_layout
 from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _play(
     envs: list[Environment],
     on_step: Callable[[Environment], None],
 ) -> list[Episode]:
-    observation = dict(allocate(observation_layout(codec.spaces), (len(envs),)).items())
+    observation = allocate_columns(observation_layout(codec.spaces), (len(envs),))
     columns, running = numpy_views(observation), dict(enumerate(envs))
     totals, lengths = [0.0] * len(envs), [0] * len(envs)
     for index, env in running.items():

@@ -1,10 +1,12 @@
 """Workers in processes on this machine, writing into shared slots."""
 
+from __future__ import annotations
+
 import os
+from collections.abc import Callable
 from contextlib import closing
 from multiprocessing.connection import Connection, wait
-
-from tensordict import TensorDict
+from typing import TYPE_CHECKING, TypeVar
 
 from dreamer.collection.mailbox import Mailbox, open_boxes
 from dreamer.collection.protocol import SLOTS, Event, Job, Order, Ready, Rollout, Weights
@@ -13,7 +15,12 @@ from dreamer.collection.stepper import Stepper
 from dreamer.devices import configure_process
 from dreamer.envs.lifetime import dismiss, dismissible
 from dreamer.processes import Child, Failure, map_file, shared_file
-from dreamer.records import allocate, block_bytes
+from dreamer.records import allocate, allocate_columns, block_bytes
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+T = TypeVar("T")
 
 SHUTDOWN_SECONDS = 2.0
 
@@ -30,7 +37,7 @@ class ProcessWorkers:
         # New memory for each life of a worker, so that nothing half-written is ever read.
         fd = shared_file(SLOTS * block_bytes(job.layout, job.slot_shape))
         try:
-            self._slots[job.worker] = _open_slots(job, fd)
+            self._slots[job.worker] = _open_slots(job, fd, allocate)
             fds = (fd, self._mailbox.fd)
             self.children[job.worker] = Child(
                 "dreamer.collection.pool:_work", job, *fds, fds=fds, keyboard=True
@@ -72,14 +79,14 @@ class ProcessWorkers:
         os.close(self._mailbox.fd)
 
 
-def _open_slots(job: Job, fd: int) -> list[TensorDict]:
+def _open_slots(job: Job, fd: int, lay_out: Callable[..., T]) -> list[T]:
     memory, size = map_file(fd), block_bytes(job.layout, job.slot_shape)
-    return [allocate(job.layout, job.slot_shape, memory[i * size :]) for i in range(SLOTS)]
+    return [lay_out(job.layout, job.slot_shape, memory[i * size :]) for i in range(SLOTS)]
 
 
 def _work(connection: Connection, job: Job, slots_fd: int, mailbox_fd: int) -> None:
     configure_process(threads=1)
-    slots, boxes = _open_slots(job, slots_fd), open_boxes(mailbox_fd)
+    slots, boxes = _open_slots(job, slots_fd, allocate_columns), open_boxes(mailbox_fd)
 
     def serve(stepper: Stepper | FreeRunning) -> None:
         for count, (order, box, version) in enumerate(iter(connection.recv, None)):

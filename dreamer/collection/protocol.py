@@ -1,10 +1,11 @@
 """What passes between the collector and its workers, wherever they run."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
-from tensordict import TensorDict
 
 from dreamer.collection.batch_stepper import BatchStepper
 from dreamer.collection.stepper import Activity, Stepper, Summary
@@ -14,6 +15,9 @@ from dreamer.processes import Failure
 from dreamer.profiling import Trace
 from dreamer.records import Layout, row_layout
 from dreamer.spaces import Spaces
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 SLOTS = 2  # Per worker: it fills one while the trainer reads the other.
 

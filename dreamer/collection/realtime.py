@@ -7,11 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
-from tensordict import TensorDict
+from torch import Tensor
 
 from dreamer.collection.protocol import Job, Weights
 from dreamer.collection.stepper import Activity, Stepper, Summary
-from dreamer.records import OBSERVATION_KEYS, allocate
+from dreamer.records import OBSERVATION_KEYS, allocate_columns
 
 
 class FreeRunning:
@@ -25,9 +25,9 @@ class FreeRunning:
         self._weights = Weights(-1, torch.empty(0))
         self._wanted: tuple[Weights, Activity] | None = None
         self._woken = threading.Event()
-        self._finished: queue.SimpleQueue[tuple[TensorDict, Summary]] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[tuple[dict[str, Tensor], Summary]] = queue.SimpleQueue()
         # The policy's first step is slow, and after a random prefill would fall between commands.
-        blank = allocate(job.layout, (job.envs,))
+        blank = allocate_columns(job.layout, (job.envs,))
         observation = {key: blank[key] for key in OBSERVATION_KEYS if key in job.layout}
         stepper.acting(observation, ~blank["is_first"], "explore")
         gc.freeze()  # Or a full collection would walk all that the environment has imported.
@@ -36,11 +36,12 @@ class FreeRunning:
         if version != self._weights.version:  # Copied: their box is free once the order is filled.
             self._weights = Weights(version, weights.clone())
 
-    def fill(self, slot: TensorDict, behaviour: Activity) -> Summary:
+    def fill(self, slot: dict[str, Tensor], behaviour: Activity) -> Summary:
         self._wanted = (self._weights, behaviour)
         self._woken.set()
         rows, summary = self._finished.get()
-        slot.update_(rows)
+        for key, column in rows.items():
+            slot[key].copy_(column)
         summary.backlog = self._finished.qsize()
         return summary
 
@@ -61,6 +62,6 @@ class FreeRunning:
         while self._wanted and not served.done():
             weights, behaviour = self._wanted
             self._stepper.load(*weights)
-            rows = allocate(self._job.layout, self._job.slot_shape)
+            rows = allocate_columns(self._job.layout, self._job.slot_shape)
             self._finished.put((rows, self._stepper.fill(rows, behaviour)))
         served.result()

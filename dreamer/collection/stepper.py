@@ -2,12 +2,12 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from dreamer.config import Config
 from dreamer.envs.codec import Codec, leaf, pick
@@ -101,7 +101,7 @@ class Stepper:
             self.acting.controller.load_flat(weights)
             self.version = version
 
-    def fill(self, slot: TensorDict, activity: Activity) -> Summary:
+    def fill(self, slot: Mapping[str, torch.Tensor], activity: Activity) -> Summary:
         """Write the next rows of every environment into `slot` [steps, envs]."""
         if self._trace:
             self._trace.step()

@@ -5,7 +5,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import CPU, alive, small_config, toy, wait_for
+from support import CPU, alive, python, small_config, toy, wait_for
 from toy_envs import assert_counter_rows_are_whole
 
 from dreamer.collection.collector import Collector, make_workers
@@ -141,3 +141,8 @@ def test_no_box_is_rewritten_while_an_order_names_it():
         )
     assert [version for _, version in held] == [*range(BOXES), BOXES - 1, BOXES - 1]
     assert all((open_boxes(mailbox.fd)[box] == version).all() for box, version in held)
+
+
+def test_workers_and_evaluation_do_without_tensordict():
+    code = "import sys, dreamer.collection.pool, dreamer.collection.evaluation"
+    assert python("-c", f"{code}; print('tensordict' in sys.modules)").stdout == "False\n"
