@@ -19,7 +19,7 @@ from dreamer import launch
 from dreamer.cli.training import load_config
 from dreamer.collection.protocol import Job
 from dreamer.devices import Placement
-from dreamer.envs.probe import probe_environment
+from dreamer.envs.probe import try_environment
 from dreamer.envs.protocol import make_environment
 from dreamer.envs.rendering import NoRenderer, find_renderer
 from dreamer.learning.learner import Learner
@@ -83,7 +83,10 @@ def awkward(name, **kwargs):
 
 
 def probed(*overrides):
-    return probe_environment(small_config(*overrides).env, PATIENCE, 1)
+    """What the probe finds, without its process."""
+    reports = []
+    try_environment(reports.append, small_config(*overrides).env, 1, False)
+    return reports[-1]
 
 
 def make_stepper(*overrides, steps=30, envs=1, spaces=None):

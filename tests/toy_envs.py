@@ -36,7 +36,8 @@ class Counter(gym.Env):
     def step(self, action):
         if not self.action_space.contains(action):
             os._exit(99)  # Louder than an exception, which would be survived.
-        time.sleep(self.delay)
+        if self.delay:
+            time.sleep(self.delay)
         self.observation[1:] = self.observation[1] + 1, action[0]
         step = reward = float(self.observation[1])
         if self.fault and step == self.at and self._strikes():

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -32,6 +33,10 @@ class Probe(NamedTuple):
     batch: int | None  # The size of a VectorEnv; 0 if it has the size that it is asked for.
     warnings: list[str]  # On `spaces`.
     renderer: str | None = None
+
+
+Send = Callable[[Probe], object]
+_prompts: set[str] = set()  # Not empty once this process has waited for a key.
 
 
 def probe_environment(
@@ -74,10 +79,16 @@ def describe_instances(probe: Probe) -> str | None:
 
 
 def _report(connection: Connection, config: EnvConfig, attempts: int, hands_off: bool) -> None:
+    sys.addaudithook(lambda event, _: _prompts.add(event) if event == "builtins.input" else None)
+    with dismissible(connection):
+        try_environment(connection.send, config, attempts, hands_off)
+
+
+def try_environment(send: Send, config: EnvConfig, attempts: int, hands_off: bool) -> None:
+    """The probe's work, in this process. It sends a first report, and then a better one."""
     for seed in range(attempts):
         try:
-            with dismissible(connection):
-                return _try(connection, config, seed, hands_off)
+            return _try(send, config, seed, hands_off)
         except DreamerError:
             raise
         except (Exception, SystemExit) as error:
@@ -86,9 +97,7 @@ def _report(connection: Connection, config: EnvConfig, attempts: int, hands_off:
     raise DreamerError(f"{config.name} failed{times}. {cause}")
 
 
-def _try(connection: Connection, config: EnvConfig, seed: int, hands_off: bool) -> None:
-    prompts: list[str] = []
-    sys.addaudithook(lambda event, _: prompts.append(event) if event == "builtins.input" else None)
+def _try(send: Send, config: EnvConfig, seed: int, hands_off: bool) -> None:
     seed_generators(seed)
     with closed_after([], config.close_timeout) as envs:
         started = time.monotonic()
@@ -103,21 +112,21 @@ def _try(connection: Connection, config: EnvConfig, seed: int, hands_off: bool) 
             sharing = Sharing("one" if config.instances == "auto" else config.instances)
         elif config.suite != "gym":
             sharing = Sharing("many")
-        elif prompts:
+        elif _prompts:
             sharing = Sharing("one", "It waits for a person")
         else:
             sharing = Sharing("isolated", "The trial of a second instance did not finish")
-        connection.send(probe := Probe(spaces, sharing, batch, warnings))
+        send(probe := Probe(spaces, sharing, batch, warnings))
         # Whatever fails from here on will fail in training too, where it is reported.
         with suppress(Exception):
             if config.suite == "gym" and spaces.image_channels:
-                if not hands_off and not prompts:
+                if not hands_off and not _prompts:
                     _sample(env, spaces, seen)
                 probe = _with_evidence(probe, seen, config)
         with suppress(Exception):
             if sharing.instances == "isolated" and config.instances == "auto":
                 probe = probe._replace(sharing=find_sharing(env, Codec(spaces), config, startup))
-    connection.send(probe)
+    send(probe)
 
 
 def _first_look(

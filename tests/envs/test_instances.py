@@ -17,7 +17,6 @@ from support import (
     child_environment,
     latest,
     make_stepper,
-    probed,
     small_config,
     train_here,
     training,
@@ -27,6 +26,7 @@ from support import (
 from dreamer import evaluate
 from dreamer.collection.plan import affordable, plan_collection
 from dreamer.envs import lifetime
+from dreamer.envs.probe import probe_environment
 from dreamer.envs.protocol import make_environment
 from dreamer.errors import DreamerError
 
@@ -50,7 +50,7 @@ def values(rows, key):
 )
 def test_a_trial_finds_how_many_instances_can_be_open(shares, instances, tmp_path):
     overrides = (*awkward("Simulator", shares=shares, folder=tmp_path), "collector.workers=2")
-    probe = probed(*overrides)
+    probe = probe_environment(small_config(*overrides).env, PATIENCE, 1)
     planned = plan_collection(small_config(*overrides), probe, CPU)
     crowded = affordable(probe, small_config("collector.envs=17"))
     assert crowded.sharing.instances == ("many" if shares == "no_seed" else instances)

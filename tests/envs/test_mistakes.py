@@ -1,9 +1,10 @@
 import pytest
 import torch
-from support import awkward, command, probed, small_config, toy
+from support import PATIENCE, awkward, command, probed, small_config, toy
 
 from dreamer.envs.codec import leaf
 from dreamer.envs.protocol import make_environment
+from dreamer.envs.survey import survey_environment
 from dreamer.errors import DreamerError
 from dreamer.spaces import Field
 
@@ -64,5 +65,8 @@ def test_check_reports_what_random_actions_meet():
         "seed        repeats",
     ):
         assert line in result.stdout
-    result = command("check", *awkward("Simulator", shares="no_seed"), "env.instances=many")
-    assert "does not repeat" in result.stdout
+
+
+def test_a_seed_that_does_not_repeat_is_found_out():
+    config = small_config(*awkward("Simulator", shares="no_seed")).env
+    assert not survey_environment(config, make_environment(config, 0).spaces, 0, PATIENCE).repeats
