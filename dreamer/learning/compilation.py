@@ -64,14 +64,14 @@ class CompileSchedule:
         log.info("Compiling the update. This takes minutes, or seconds once it is cached.")
         try:
             compile_learner(self._learner)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except Exception as error:  # Also where a later torch has changed its private parts.
             if self._mode == "true":
                 raise DreamerError(
-                    f"Compiling failed; use compile=false. {_cause(str(error))}"
+                    f"Compiling failed; use compile=false. {_cause(error)}"
                 ) from None
-            log.warning("Training on without compiling, which failed: %s", _cause(str(error)))
+            log.warning("Training on without compiling, which failed: %s", _cause(error))
 
 
-def _cause(report: str) -> str:
-    lines = report.strip().splitlines()
+def _cause(error: Exception) -> str:
+    lines = f"{type(error).__name__}: {error}".strip().splitlines()
     return next((line for line in reversed(lines) if "rror" in line), lines[-1])
