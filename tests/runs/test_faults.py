@@ -135,7 +135,8 @@ def test_a_killed_trainer_leaves_no_process_or_shared_memory_and_resumes(tmp_pat
         wait_for(lambda: latest(run_dir, "frames") > 1000 and list(run_dir.glob("wandb/*/*.wandb")))
         children = [*process.children(), psutil.Process(int((tmp_path / "daemon").read_text()))]
         mapped = [region.path for member in (process, *children) for region in member.memory_maps()]
-        assert any("memfd:dreamer" in path for path in mapped)
+        # Conda's Python has no memfd, and gets a deleted temporary file.
+        assert any("memfd:dreamer" in path for path in mapped) == hasattr(os, "memfd_create")
         assert not any(path.startswith("/dev/shm") for path in mapped)  # So its size cannot matter.
         process.kill()
         wait_for(lambda: not any(map(alive, children)), seconds=5)
