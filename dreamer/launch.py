@@ -122,7 +122,9 @@ class Launch:
             snapshots.restore(checkpoint)
         monitor, timers = self._make_monitor(counters, checkpoint, directory), Timers()
         pipeline = make_pipeline(learner, timers)
-        schedule = CompileSchedule(learner, self._compile, config.threads or kernel_threads())
+        # A device that sets the pace keeps a core to itself.
+        threads = torch.get_num_threads() if config.collector.realtime else kernel_threads()
+        schedule = CompileSchedule(learner, self._compile, config.threads or threads)
         reports = trace = None
         if ranks.leads:
             borrow = collector.evaluate if isinstance(collector, TakingTurns) else None
