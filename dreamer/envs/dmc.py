@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ class ControlSuite:
         task = self._env.task
         self._observe_state, task.get_observation = task.get_observation, lambda physics: {}
         _remember_names(self._env.physics.named.data)
+        self._env.physics.step = _lean_step(self._env.physics)
 
     def reset(self) -> Any:
         self._env.reset()
@@ -114,6 +116,29 @@ class _Remembering:
 def _remember_names(fields: Any) -> None:
     for name, indexer in fields._asdict().items():
         setattr(type(fields), name, _Remembering(indexer))  # The class is this simulation's own.
+
+
+def _lean_step(physics: Any) -> Callable[..., None]:
+    """`physics.step`, with its look-ups done once, and its costly check only after a warning."""
+    import mujoco
+
+    model, data = physics.model.ptr, physics.data.ptr
+    warnings = data.warning.number
+    # Half of the first substep is already done, which only the Runge-Kutta method cannot use.
+    resumes = int(model.opt.integrator != mujoco.mjtIntegrator.mjINT_RK4)
+
+    def step(nstep: int = 1) -> None:
+        before = warnings.tobytes()
+        if resumes:
+            mujoco.mj_step2(model, data)
+        mujoco.mj_step(model, data, nstep - resumes)
+        mujoco.mj_step1(model, data)
+        if (after := warnings.tobytes()) != before:
+            warnings[:] = np.frombuffer(before, warnings.dtype)
+            with physics.check_invalid_state():
+                warnings[:] = np.frombuffer(after, warnings.dtype)
+
+    return step
 
 
 def _load(config: EnvConfig, seed: int) -> Any:

@@ -7,7 +7,9 @@ from support import small_config
 from dreamer.envs.protocol import make_environment
 
 
-@pytest.mark.parametrize("name", ["walker-walk", "reacher-hard", "quadruped-walk", "finger-spin"])
+@pytest.mark.parametrize(
+    "name", ["walker-walk", "reacher-hard", "quadruped-walk", "cartpole-swingup", "cheetah-run"]
+)
 def test_observations_and_rewards_are_dm_controls_own(name):
     domain, task = name.split("-")
     config = small_config("env=dmc", f"env.domain={domain}", f"env.task={task}").env
@@ -22,3 +24,12 @@ def test_observations_and_rewards_are_dm_controls_own(name):
             frames, step = [theirs.step(action) for _ in range(2)], ours.step(action)
             np.testing.assert_equal(dict(step.observation), dict(frames[-1].observation))
             assert step.reward == sum(frame.reward for frame in frames)
+
+
+def test_a_simulation_that_diverges_raises():
+    env = make_environment(small_config("env=walker").env, 0)
+    from dm_control.rl.control import PhysicsError
+
+    env.reset()
+    with pytest.raises(PhysicsError, match="BADCTRL"):
+        env.step(np.full(6, np.nan))
