@@ -147,14 +147,16 @@ def _load(config: EnvConfig, seed: int) -> Any:
     # MuJoCo warns about the suite's own model files at every load, and we report divergence.
     logging.getLogger("absl").setLevel(logging.ERROR)
     tasks = suite.TASKS_BY_DOMAIN
-    if config.domain not in tasks:
+    # Settings arrive in lower case, and humanoid_CMU is not.
+    domain = {name.lower(): name for name in tasks}.get(str(config.domain).lower())
+    if domain is None:
         raise DreamerError(
             f"env.domain cannot be '{config.domain}'. {suggest(config.domain, tasks)}"
         )
-    if config.task not in tasks[config.domain]:
-        hint = suggest(config.task, tasks[config.domain])
+    if config.task not in tasks[domain]:
+        hint = suggest(config.task, tasks[domain])
         raise DreamerError(f"env.task cannot be '{config.task}' for {config.domain}. {hint}")
     try:
-        return suite.load(config.domain, config.task, task_kwargs={**config.kwargs, "random": seed})
+        return suite.load(domain, config.task, task_kwargs={**config.kwargs, "random": seed})
     except TypeError as error:
         raise DreamerError(f"env.kwargs do not suit {config.name}: {error}") from None

@@ -8,7 +8,8 @@ from dreamer.envs.protocol import make_environment
 
 
 @pytest.mark.parametrize(
-    "name", ["walker-walk", "reacher-hard", "quadruped-walk", "cartpole-swingup", "cheetah-run"]
+    "name",
+    ["walker-walk", "humanoid_CMU-stand", "quadruped-walk", "cartpole-swingup", "cheetah-run"],
 )
 def test_observations_and_rewards_are_dm_controls_own(name):
     domain, task = name.split("-")
