@@ -13,9 +13,7 @@ from dreamer.maths.fusion.functions import FusedRecurrence
 from dreamer.maths.fusion.optimiser import FusedStep
 from dreamer.maths.optimiser import Optimiser
 from dreamer.models.deferred import Deferred, deferring
-from dreamer.models.fused import constants_of, fused_rowwise, with_fused_blocks
-
-Function = Callable[..., Any]
+from dreamer.models.fused import Function, constants_of, fused_rowwise, with_fused_blocks
 
 
 class Execution(Protocol):
