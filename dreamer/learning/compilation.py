@@ -12,7 +12,7 @@ from dreamer.maths.fusion.build import build_problem
 
 log = logging.getLogger(__name__)
 
-# On a GPU, compiling takes a minute or two, and saves a few milliseconds of each update.
+# An estimate, not yet measured on a GPU: minutes of compiling against milliseconds per update.
 WORTH_COMPILING_UPDATES = 10_000
 
 
