@@ -21,7 +21,7 @@ def serve(recipe: str, precision: str, cores: int, fused: bool) -> None:
     sys.path[:0] = [".", "benchmarks"]
     from updates import make_learner, random_batch
 
-    from dreamer.devices import choose_placement, configure_process
+    from dreamer.system.devices import choose_placement, configure_process
 
     configure_process(1 if fused else cores)  # As in training, where a worker has the other core.
     learner = make_learner(recipe, choose_placement("cpu", precision))

@@ -8,12 +8,12 @@ import argparse
 import torch
 
 from dreamer.collection.stepper import Stepper
-from dreamer.devices import Placement, configure_process
 from dreamer.learning.learner import Learner
 from dreamer.learning.objective import reward_unit
 from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_open_loop
 from dreamer.records import allocate, row_layout
 from dreamer.runs.checkpoints import load_newest
+from dreamer.system.devices import Placement, configure_process
 
 CPU = torch.device("cpu")
 EPISODES = 4

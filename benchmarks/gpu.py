@@ -20,13 +20,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from updates import RECIPES, make_learner, median_seconds, random_batch
 
-from dreamer.devices import Placement, available_cores, choose_placement
 from dreamer.errors import DreamerError
 from dreamer.learning.compilation import CompileSchedule
 from dreamer.learning.learner import Learner
 from dreamer.learning.pipeline import make_pipeline
-from dreamer.profiling import Timers
 from dreamer.runs.metrics import read_metrics
+from dreamer.system.devices import Placement, available_cores, choose_placement
+from dreamer.system.profiling import Timers
 
 GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")  # Categories in a profiler trace.
 RUN_SECONDS = 300

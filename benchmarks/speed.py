@@ -17,10 +17,8 @@ from tensordict import TensorDict
 from torch.utils.flop_counter import FlopCounterMode
 from updates import WALKER, make_learner, median_seconds, random_batch
 
-from dreamer.cli.training import load_config
 from dreamer.collection.stepper import Stepper
-from dreamer.devices import Placement, available_cores, configure_process
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.learning.execution import Fused
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
@@ -28,6 +26,8 @@ from dreamer.replay.budget import plan_replay
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.storage import Storage
 from dreamer.spaces import Field, Spaces
+from dreamer.system.devices import Placement, available_cores, configure_process
+from dreamer.training.run_settings import load_config
 
 CPU = torch.device("cpu")
 HAS_TORCHRL = importlib.util.find_spec("torchrl") is not None

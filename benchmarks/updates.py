@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from dreamer.config import LearnerConfig, ModelConfig
-from dreamer.devices import Placement
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
-from dreamer.schema import parse
+from dreamer.settings.config import LearnerConfig, ModelConfig
+from dreamer.settings.schema import parse
 from dreamer.spaces import Field, Spaces
+from dreamer.system.devices import Placement
 
 # The recipes with Hydra's work already done. A test keeps this equal to configs/.
 RECIPES = json.loads(Path(__file__).with_name("recipes.json").read_text())

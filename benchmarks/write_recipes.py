@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dreamer.cli.training import load_config
+from dreamer.training.run_settings import load_config
 
 OVERRIDES = {
     "fast": [],

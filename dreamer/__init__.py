@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dreamer.policy import Policy
+    from dreamer.api.policy import Policy
 
 __all__ = ["load_policy"]
 
@@ -17,6 +17,6 @@ __all__ = ["load_policy"]
 def load_policy(run_dir: str | Path) -> Policy:
     """Load the newest sound checkpoint of a run as a deterministic, recurrent policy on the CPU."""
     # Not at the top: helper processes start faster without torch.
-    from dreamer.policy import Policy
+    from dreamer.api.policy import Policy
 
     return Policy.load(run_dir)

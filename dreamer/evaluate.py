@@ -10,20 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from dreamer.api.policy import load_controller
 from dreamer.cli.command import read_settings, run_command
 from dreamer.collection.evaluation import play_episodes
-from dreamer.config import Config, Count, Whole
-from dreamer.devices import configure_process
 from dreamer.envs.isolated import Isolated
 from dreamer.envs.mistakes import describe
 from dreamer.envs.protocol import Environment
 from dreamer.errors import DreamerError, explain
 from dreamer.models.agent import Controller
-from dreamer.policy import load_controller
 from dreamer.runs.checkpoints import load_newest
 from dreamer.runs.video import VideoWriter
-from dreamer.signals import STOPS, handle_signals
+from dreamer.settings.config import Config, Count, Whole
 from dreamer.spaces import Spaces
+from dreamer.system.devices import configure_process
+from dreamer.system.signals import STOPS, handle_signals
 
 log = logging.getLogger("dreamer.evaluate")
 

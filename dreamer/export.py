@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dreamer.api.policy import load_controller
 from dreamer.cli.command import read_settings, run_command
 from dreamer.envs.pictures import Picture
 from dreamer.errors import DreamerError, explain, import_extra, user_path
 from dreamer.models.agent import Controller
 from dreamer.models.rssm import State
-from dreamer.policy import load_controller
 from dreamer.runs.checkpoints import load_newest
 from dreamer.runs.files import write_durably
 from dreamer.spaces import FAR, Field, Spaces

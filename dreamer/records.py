@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from dreamer.config import RSSMConfig
 from dreamer.errors import DreamerError
 from dreamer.spaces import IMAGE_SIZE, Spaces
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
+
+    from dreamer.settings.config import RSSMConfig
 
 OBSERVATION_KEYS = ("vector", "category", "image", "mask")
 LATENT_KEYS = ("h", "z")

@@ -12,16 +12,16 @@ import yaml
 from hydra.types import RunMode
 
 from dreamer.cli.command import make_parser, read_arguments, run_command
-from dreamer.cli.composition import Composer, explained
 from dreamer.cli.jobs import serve_job
-from dreamer.cli.reaper import end_descendants_at_exit
 from dreamer.cli.sweeps import run_sweep
-from dreamer.cli.training import settle
-from dreamer.config import Config
 from dreamer.maths.fusion.build import build_problem
-from dreamer.processes import lasting_imports
-from dreamer.signals import Interrupted, StopSignal
-from dreamer.streams import shield_output
+from dreamer.settings.composition import Composer, explained
+from dreamer.settings.config import Config
+from dreamer.system.processes import lasting_imports
+from dreamer.system.reaper import end_descendants_at_exit
+from dreamer.system.signals import Interrupted, StopSignal
+from dreamer.system.streams import shield_output
+from dreamer.training.run_settings import settle
 
 
 def main() -> int:
@@ -83,7 +83,9 @@ def _train(config: Config, stop: StopSignal, launched_at: float) -> int:
     if config.compile != "false":  # The kernels build while torch is imported.
         threading.Thread(target=build_problem, daemon=True).start()
     with lasting_imports():
-        from dreamer.launch import train  # After the settings, which need not wait for torch.
+        from dreamer.training.launch import (
+            train,  # After the settings, which need not wait for torch.
+        )
 
     try:
         return 0 if train(config, stop, launched_at) else 128 + (stop.number or signal.SIGTERM)

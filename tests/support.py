@@ -15,12 +15,9 @@ import pytest
 import torch
 from toy_envs import assert_counter_rows_are_whole
 
-from dreamer import launch
-from dreamer.cli.training import load_config
 from dreamer.collection.protocol import Job
-from dreamer.devices import Placement
+from dreamer.envs.opening import make_environment
 from dreamer.envs.probe import try_environment
-from dreamer.envs.protocol import make_environment
 from dreamer.envs.rendering import NoRenderer, find_renderer
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
@@ -29,8 +26,11 @@ from dreamer.replay.storage import Storage
 from dreamer.runs.checkpoints import Checkpoints
 from dreamer.runs.journal import read_segments
 from dreamer.runs.metrics import read_metrics
-from dreamer.signals import StopSignal
 from dreamer.spaces import Field, Spaces
+from dreamer.system.devices import Placement
+from dreamer.system.signals import StopSignal
+from dreamer.training import launch
+from dreamer.training.run_settings import load_config
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

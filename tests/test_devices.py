@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import ROOT
 
-from dreamer import devices
 from dreamer.errors import DreamerError
+from dreamer.system import devices
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
-from dreamer.cli.composition import CONFIGS, Composer, resolve
 from dreamer.errors import DreamerError, explain
-from dreamer.schema import parse
+from dreamer.settings.composition import CONFIGS, Composer, resolve
+from dreamer.settings.schema import parse
 
 T = TypeVar("T")
 

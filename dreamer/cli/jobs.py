@@ -14,9 +14,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from dreamer.config import Config
-from dreamer.signals import SAVES, STOPS, StopSignal, signals_held
-from dreamer.streams import shield_output
+from dreamer.settings.config import Config
+from dreamer.system.signals import SAVES, STOPS, StopSignal, signals_held
+from dreamer.system.streams import shield_output
 
 
 def run_job(config: Config) -> int:

@@ -16,14 +16,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf
 
-from dreamer.cli.composition import Composer, explained
 from dreamer.cli.jobs import run_job
-from dreamer.cli.overrides import parse_override, spell_value, split_override
-from dreamer.cli.training import settle
 from dreamer.errors import DreamerError, user_path
 from dreamer.runs.directory import LOCK
 from dreamer.runs.metrics import read_metrics
-from dreamer.signals import SAVES, handle_signals
+from dreamer.settings.composition import Composer, explained
+from dreamer.settings.overrides import parse_override, spell_value, split_override
+from dreamer.system.signals import SAVES, handle_signals
+from dreamer.training.run_settings import settle
 
 LONGEST_NAME = 200
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dreamer.collection.stepper import Lane, Rows, Stepper, Summary
 from dreamer.envs.mistakes import describe
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 from dreamer.models.acting import Behaviour
 

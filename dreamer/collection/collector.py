@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamer.clock import Stopwatch
 from dreamer.collection.inline import InlineWorkers
 from dreamer.collection.pool import ProcessWorkers
 from dreamer.collection.protocol import SLOTS, Job, Order, Ready, Rollout, Weights, Workers
 from dreamer.collection.stepper import Activity
-from dreamer.config import Config
 from dreamer.errors import DreamerError
-from dreamer.processes import Failure
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
+from dreamer.system.clock import Stopwatch
+from dreamer.system.processes import Failure
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import torch
 
-from dreamer.clock import Stopwatch
 from dreamer.collection.stepper import Episode
-from dreamer.config import Config, EnvConfig
-from dreamer.devices import configure_process
 from dreamer.envs.codec import Codec, pick
 from dreamer.envs.lifetime import (
     close_all,
@@ -24,13 +21,17 @@ from dreamer.envs.lifetime import (
     seed_generators,
 )
 from dreamer.envs.mistakes import describe
-from dreamer.envs.protocol import Environment, make_environment
+from dreamer.envs.opening import make_environment
+from dreamer.envs.protocol import Environment
 from dreamer.errors import DreamerError
 from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
-from dreamer.processes import Child, Failure, map_file, shared_file
 from dreamer.records import allocate_columns, numpy_views, observation_layout
+from dreamer.settings.config import Config, EnvConfig
 from dreamer.spaces import Spaces
+from dreamer.system.clock import Stopwatch
+from dreamer.system.devices import configure_process
+from dreamer.system.processes import Child, Failure, map_file, shared_file
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Holds the train ratio by stopping whichever side runs ahead."""
 
-from dreamer.config import PrefillConfig
+from dreamer.settings.config import PrefillConfig
 
 
 class Limiter:

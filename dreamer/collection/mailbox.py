@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from dreamer.collection.protocol import Weights
-from dreamer.processes import map_file, shared_file
+from dreamer.system.processes import map_file, shared_file
 
 BOXES = 5  # Only those that get used take memory.
 

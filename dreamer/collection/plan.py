@@ -4,12 +4,12 @@ import dataclasses
 
 import torch
 
-from dreamer.config import Config
-from dreamer.devices import choose_workers, learner_threads
 from dreamer.envs.probe import Probe
 from dreamer.envs.sharing import UNPROVEN, Sharing
 from dreamer.errors import DreamerError
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
+from dreamer.system.devices import choose_workers, learner_threads
 
 MOST_IN_DOUBT = 16  # Processes that are started on no more than a suspicion.
 

@@ -12,10 +12,10 @@ from dreamer.collection.mailbox import Mailbox, open_boxes
 from dreamer.collection.protocol import SLOTS, Event, Job, Order, Ready, Rollout, Weights
 from dreamer.collection.realtime import FreeRunning
 from dreamer.collection.stepper import Stepper
-from dreamer.devices import configure_process
 from dreamer.envs.lifetime import dismiss, dismissible
-from dreamer.processes import Child, Failure, map_file, shared_file
 from dreamer.records import allocate, allocate_columns, block_bytes
+from dreamer.system.devices import configure_process
+from dreamer.system.processes import Child, Failure, map_file, shared_file
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

@@ -9,12 +9,12 @@ import torch
 
 from dreamer.collection.batch_stepper import BatchStepper
 from dreamer.collection.stepper import Activity, Stepper, Summary
-from dreamer.config import Config
-from dreamer.devices import choose_device
-from dreamer.processes import Failure
-from dreamer.profiling import Trace
 from dreamer.records import Layout, row_layout
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
+from dreamer.system.devices import choose_device
+from dreamer.system.processes import Failure
+from dreamer.system.profiling import Trace
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

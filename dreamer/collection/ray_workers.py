@@ -18,11 +18,11 @@ from tensordict import TensorDict
 
 from dreamer.collection.protocol import Event, Job, Order, Ready, Rollout, Weights
 from dreamer.collection.stepper import Summary
-from dreamer.config import Config
-from dreamer.devices import available_cores, configure_process
 from dreamer.errors import DreamerError, import_extra
-from dreamer.processes import Failure
 from dreamer.records import allocate, numpy_views
+from dreamer.settings.config import Config
+from dreamer.system.devices import available_cores, configure_process
+from dreamer.system.processes import Failure
 
 READ_RELEASE = "2.61"  # Of Ray, whose start-up code `local_ray` was checked against.
 OBJECT_STORE_BYTES = 2**30

@@ -9,21 +9,22 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from dreamer.config import Config
 from dreamer.envs.codec import Codec, leaf, pick
 from dreamer.envs.contrast import beyond_scale
 from dreamer.envs.isolated import Crashed, Isolated
 from dreamer.envs.lifetime import close_all, seed_generators
 from dreamer.envs.mistakes import describe
+from dreamer.envs.opening import make_environment
 from dreamer.envs.pictures import Picture
-from dreamer.envs.protocol import Environment, Transition, make_environment
+from dreamer.envs.protocol import Environment, Transition
 from dreamer.errors import DreamerError
 from dreamer.maths.fusion.build import build_problem
 from dreamer.models.acting import Acting, Behaviour
 from dreamer.models.agent import Controller
-from dreamer.profiling import Timers, Trace
 from dreamer.records import OBSERVATION_KEYS, numpy_views
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
+from dreamer.system.profiling import Timers, Trace
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from dreamer.clock import POLL_SECONDS
 from dreamer.collection.collector import Collector
 from dreamer.collection.protocol import Rollout, Weights
 from dreamer.collection.stepper import Activity, Episode
 from dreamer.errors import DreamerError
+from dreamer.system.clock import POLL_SECONDS
 
 
 class TakingTurns(Collector):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs.codec import Codec, WithMask, as_array, leaf, pick
 from dreamer.envs.gym import SEEDS, checked_reset, checked_step, find_method, frame_rate, rendered
 from dreamer.envs.gym_spaces import mask_names, read_spaces
@@ -15,6 +14,7 @@ from dreamer.envs.making import gymnasium, no_arguments
 from dreamer.envs.protocol import Transition
 from dreamer.envs.rendering import as_rgb
 from dreamer.errors import DreamerError
+from dreamer.settings.config import EnvConfig
 
 log = logging.getLogger(__name__)
 

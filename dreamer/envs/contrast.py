@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs.pictures import Picture, channels_last
 from dreamer.envs.routing import MAX_TABLE, covers
+from dreamer.settings.config import EnvConfig
 from dreamer.spaces import FAR, Field
 
 FAINT_LEVELS = 16  # Of 255. A picture that spans fewer has next to no contrast.

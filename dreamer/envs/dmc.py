@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs import routing
 from dreamer.envs.protocol import Transition
 from dreamer.envs.rendering import select_backend
 from dreamer.errors import DreamerError, suggest
+from dreamer.settings.config import EnvConfig
 from dreamer.spaces import IMAGE_SIZE, Field, Spaces
 
 VIDEO_SIZE = 256

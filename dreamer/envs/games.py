@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.envs.making import gymnasium
 from dreamer.errors import DreamerError, import_extra, suggest
+
+gymnasium = import_extra("gymnasium", "gym")
 
 MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 VIDEO_SIZE = 256

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs import mistakes
 from dreamer.envs.codec import WithMask, as_array
 from dreamer.envs.gym_spaces import mask_names, read_spaces
@@ -13,6 +12,7 @@ from dreamer.envs.making import gymnasium, no_arguments
 from dreamer.envs.protocol import Transition
 from dreamer.envs.rendering import as_rgb
 from dreamer.errors import DreamerError
+from dreamer.settings.config import EnvConfig
 
 SEEDS = 2**31 - 2**16  # Simulators take an int32, and a batch adds each copy's index.
 DEFAULT_FPS = 30

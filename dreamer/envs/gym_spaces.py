@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs import routing
 from dreamer.envs.making import gymnasium
 from dreamer.errors import DreamerError
+from dreamer.settings.config import EnvConfig
 from dreamer.spaces import Field, KeyPath, Spaces
 
 SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs.lifetime import closed_after, dismiss, dismissible, seed_generators
 from dreamer.envs.mistakes import RemoteError, describe
-from dreamer.envs.protocol import Transition, make_environment
+from dreamer.envs.opening import make_environment
+from dreamer.envs.protocol import Transition
 from dreamer.errors import DreamerError
-from dreamer.processes import Child, Failure
+from dreamer.settings.config import EnvConfig
+from dreamer.system.processes import Child, Failure
 
 
 class Crashed(RemoteError):

@@ -18,7 +18,7 @@ import numpy as np
 
 from dreamer.envs.mistakes import describe
 from dreamer.errors import DreamerError
-from dreamer.processes import Child
+from dreamer.system.processes import Child
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from dreamer.config import EnvConfig
+from dreamer.envs.games import GAMES
 from dreamer.envs.mistakes import describe, users_frame
 from dreamer.envs.rendering import NoRenderer, select_backend
 from dreamer.errors import DreamerError, import_extra
+from dreamer.settings.config import EnvConfig
 
 gymnasium = import_extra("gymnasium", "gym")
 
@@ -28,8 +29,6 @@ def is_batched(env: Any) -> bool:
 
 def make(config: EnvConfig, renders: bool, copies: int) -> Any:
     if config.suite != "gym":
-        from dreamer.envs.games import GAMES
-
         return _explained(config, GAMES[config.suite], config.task, **config.kwargs)
     if not renders:
         return _explained(config, _construct, config, config.kwargs, copies)

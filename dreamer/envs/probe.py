@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs.codec import Codec, SpaceError, WithMask, leaf
 from dreamer.envs.contrast import beyond_scale, reread
 from dreamer.envs.lifetime import closed_after, dismiss, dismissible, seed_generators
 from dreamer.envs.mistakes import describe
+from dreamer.envs.opening import make_environment
 from dreamer.envs.pictures import Picture
-from dreamer.envs.protocol import Environment, make_environment
+from dreamer.envs.protocol import Environment
 from dreamer.envs.rendering import find_renderer, select_backend
 from dreamer.envs.sharing import Sharing, find_sharing
 from dreamer.errors import DreamerError
-from dreamer.processes import Child, Failure
+from dreamer.settings.config import EnvConfig
 from dreamer.spaces import IMAGE_SIZE, Spaces
+from dreamer.system.processes import Child, Failure
 
 SAMPLED_STEPS, SAMPLED_SECONDS, SAMPLED_NUMBERS = 64, 1.0, 2**23
 ASKED_COPIES = 7  # Of a batch. Nobody's default, so one of that size did as it was asked.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs.pictures import channels_last
 from dreamer.errors import DreamerError, suggest
+from dreamer.settings.config import EnvConfig
 from dreamer.spaces import IMAGE_SIZE, UNBOUNDED, Field, KeyPath
 
 MAX_CHANNELS = 32

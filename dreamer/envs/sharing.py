@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs.codec import Codec, leaf
 from dreamer.envs.isolated import Isolated
 from dreamer.envs.lifetime import (
@@ -20,7 +19,9 @@ from dreamer.envs.lifetime import (
     time_limit,
 )
 from dreamer.envs.mistakes import describe, is_users
-from dreamer.envs.protocol import Environment, make_environment
+from dreamer.envs.opening import make_environment
+from dreamer.envs.protocol import Environment
+from dreamer.settings.config import EnvConfig
 
 STEPS = 3
 PATIENCE = 5.0  # Seconds beyond thrice the first instance's; a second may wait for its lock.

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.config import EnvConfig
 from dreamer.envs.codec import Codec, leaf
 from dreamer.envs.lifetime import closed_after, dismiss, dismissible, seed_generators
 from dreamer.envs.mistakes import describe
-from dreamer.envs.protocol import Environment, make_environment
+from dreamer.envs.opening import make_environment
+from dreamer.envs.protocol import Environment
 from dreamer.envs.sharing import trial
 from dreamer.errors import DreamerError
-from dreamer.processes import Child, Failure
+from dreamer.settings.config import EnvConfig
 from dreamer.spaces import Field, Spaces
+from dreamer.system.processes import Child, Failure
 
 STEPS, SECONDS = 5_000, 3.0  # Whichever comes first.
 REPEATED_STEPS = 20

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dreamer.config import LearnerConfig
 from dreamer.learning.world import Window
 from dreamer.maths.returns import lambda_returns
 from dreamer.models.actor import Actor
 from dreamer.models.agent import Agent
 from dreamer.models.rssm import RSSM
+from dreamer.settings.config import LearnerConfig
 
 
 class Predictions(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from dreamer.devices import Placement
 from dreamer.learning.rollouts import Rollout, loop
 from dreamer.maths.fusion.functions import FusedRecurrence
 from dreamer.maths.fusion.optimiser import FusedStep
 from dreamer.maths.optimiser import Optimiser
 from dreamer.models.deferred import Deferred, deferring
 from dreamer.models.fused import Function, constants_of, fused_rowwise, with_fused_blocks
+from dreamer.system.devices import Placement
 
 
 class Execution(Protocol):

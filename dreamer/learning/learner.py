@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamer.config import LearnerConfig, ModelConfig
-from dreamer.devices import Placement
 from dreamer.learning.execution import Execution, Plain
 from dreamer.learning.objective import Noise, Objective, Outcome
 from dreamer.learning.ranks import Ranks
 from dreamer.maths.optimiser import Optimiser
 from dreamer.models.agent import Agent
-from dreamer.profiling import span
 from dreamer.records import allocate, row_layout
+from dreamer.settings.config import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
+from dreamer.system.devices import Placement
+from dreamer.system.profiling import span
 
 
 class Update(NamedTuple):

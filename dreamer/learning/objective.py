@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dreamer.config import LearnerConfig
 from dreamer.learning import behaviour, world
 from dreamer.learning.execution import Execution
 from dreamer.maths.returns import return_scale, updated_return_range
 from dreamer.maths.transforms import typical, updated_moments
 from dreamer.models.agent import Agent
 from dreamer.models.views import detached
-from dreamer.profiling import span
+from dreamer.settings.config import LearnerConfig
+from dreamer.system.profiling import span
 
 MOMENTS_RATE = 0.002
 SATURATED = 0.99

@@ -9,7 +9,7 @@ from torch import Tensor
 from dreamer.learning.capture import UpdateFunction, captured_update
 from dreamer.learning.learner import Learner
 from dreamer.learning.transfer import Download, Pinned, Upload
-from dreamer.profiling import Timers
+from dreamer.system.profiling import Timers
 
 
 class Finished(NamedTuple):

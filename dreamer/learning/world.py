@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dreamer.config import LearnerConfig
 from dreamer.models.agent import Agent
 from dreamer.models.rssm import RSSM, State
 from dreamer.records import OBSERVATION_KEYS
+from dreamer.settings.config import LearnerConfig
 
 
 class Window(NamedTuple):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dreamer.config import OptimiserConfig
 from dreamer.maths.orthogonal import orthogonalised
+from dreamer.settings.config import OptimiserConfig
 
 BETA1, BETA2 = 0.9, 0.999
 MIN_WEIGHT_NORM = 1e-3

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from dreamer.config import ModelConfig
 from dreamer.models.actor import Actor
 from dreamer.models.heads import ContinuationHead, make_head
 from dreamer.models.observations import Decoder, Encoder, unit_moments
 from dreamer.models.rssm import RSSM
+from dreamer.settings.config import ModelConfig
 from dreamer.spaces import Spaces
 
 

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.config import GROUPS
 from dreamer.models.layers import NORM_EPSILON, BlockLinear, Linear, RMSNorm
 from dreamer.models.views import M, view_of
+from dreamer.settings.config import GROUPS
 
 
 class Deferred(nn.Module):

@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.config import ContinuationConfig, HeadConfig, LayerConfig
 from dreamer.maths.distributions import IndependentNormal, fixed_scale
 from dreamer.maths.twohot import BINS, make_bins, twohot_loss, twohot_mean
 from dreamer.models.layers import MLP, Linear
+from dreamer.settings.config import ContinuationConfig, HeadConfig, LayerConfig
 
 
 def _network(

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.config import GROUPS, LayerConfig, ModelConfig
 from dreamer.models.layers import MLP, Activation, BlockLinear, Conv, Linear
 from dreamer.models.rssm import State
+from dreamer.settings.config import GROUPS, LayerConfig, ModelConfig
 
 GRID = 4  # Side of the coarsest feature map.
 PATCH = 4

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamer.config import RSSMConfig
 from dreamer.maths.distributions import (
     IndependentNormal,
     OneHot,
@@ -14,6 +13,7 @@ from dreamer.maths.distributions import (
     normal_noise,
     one_hot,
 )
+from dreamer.settings.config import RSSMConfig
 
 UNIFORM_MIX = 0.01
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from dreamer.config import ModelConfig
 from dreamer.maths.distributions import one_hot
 from dreamer.maths.transforms import symexp, symlog
 from dreamer.models.images import IMAGE_DECODERS, IMAGE_ENCODERS
 from dreamer.models.layers import MLP, Linear
 from dreamer.models.rssm import State
+from dreamer.settings.config import ModelConfig
 from dreamer.spaces import FAR, Spaces
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dreamer.config import LayerConfig, RSSMConfig
 from dreamer.models.cells import CELLS
 from dreamer.models.latents import make_latent
 from dreamer.models.layers import MLP, Linear
+from dreamer.settings.config import LayerConfig, RSSMConfig
 
 
 class State(NamedTuple):

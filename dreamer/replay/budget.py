@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import psutil
 
-from dreamer.config import Config
 from dreamer.errors import DreamerError
 from dreamer.records import Layout, block_bytes, row_layout
 from dreamer.replay.storage import Storage
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
 
 HEADROOM = 1.1  # Reset rows come on top of agent steps.

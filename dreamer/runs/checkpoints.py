@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dreamer.config import Config
 from dreamer.errors import DreamerError, explain, user_path
 from dreamer.runs.directory import MARKER
 from dreamer.runs.files import sync_directory, write_durably
 from dreamer.runs.journal import entry_files
 from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
-from dreamer.schema import parse
+from dreamer.settings.config import Config
+from dreamer.settings.schema import parse
 from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from dreamer.config import Config
 from dreamer.errors import DreamerError
 from dreamer.runs.checkpoints import Checkpoint
-from dreamer.schema import flatten
+from dreamer.settings.config import Config
+from dreamer.settings.schema import flatten
 from dreamer.spaces import Field, Spaces
 
 # These give stored weights, optimiser state or rows their shape or their meaning.

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from dreamer.config import Config
 from dreamer.errors import DreamerError, suggest, user_path
 from dreamer.runs.directory import CONFIG
 from dreamer.runs.metrics import METRICS, read_metrics
-from dreamer.schema import flatten, parse
+from dreamer.settings.config import Config
+from dreamer.settings.schema import flatten, parse
 
 BINS = 25
 # Runs that differ only in these are repeats of one experiment.

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import yaml
 
-from dreamer.config import Config
 from dreamer.errors import DreamerError, explain, user_path
 from dreamer.runs.files import write_durably
+from dreamer.settings.config import Config
 
 log = logging.getLogger(__name__)
 

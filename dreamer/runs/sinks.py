@@ -8,8 +8,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-from dreamer.clock import POLL_SECONDS, Stopwatch
-from dreamer.processes import Child, Failure
+from dreamer.system.clock import POLL_SECONDS, Stopwatch
+from dreamer.system.processes import Child, Failure
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from dreamer.config import Config, WandbConfig
 from dreamer.errors import DreamerError
-from dreamer.processes import Child, Failure
 from dreamer.runs.sinks import Row, Sink, receive_rows
+from dreamer.settings.config import Config, WandbConfig
+from dreamer.system.processes import Child, Failure
 
 PROJECT = "dreamer"
 LOG_IN = "run `wandb login` or set WANDB_API_KEY"

@@ -1,1 +1,1 @@
-"""The parts of a training run that join replay, learning and the run directory."""
+"""A training run: its plan, its parts, the loop, and what the loop does now and then."""

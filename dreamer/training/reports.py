@@ -11,20 +11,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dreamer.clock import POLL_SECONDS
 from dreamer.collection.evaluation import Evaluator
-from dreamer.config import Config
 from dreamer.errors import explain
 from dreamer.learning.learner import Learner
 from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_open_loop
 from dreamer.learning.pipeline import Pipeline
-from dreamer.profiling import Timers
 from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import Storage
 from dreamer.runs.monitor import Monitor
 from dreamer.runs.video import write_dream_video, write_traces
-from dreamer.signals import StopSignal
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
+from dreamer.system.clock import POLL_SECONDS
+from dreamer.system.profiling import Timers
+from dreamer.system.signals import StopSignal
 
 log = logging.getLogger(__name__)
 

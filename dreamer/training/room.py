@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
-from dreamer.config import Config
-from dreamer.devices import Placement
 from dreamer.errors import DreamerError
 from dreamer.models.agent import Agent
 from dreamer.records import LATENT_KEYS, block_bytes
 from dreamer.replay.budget import ReplayPlan, memory_limit, readable_size
 from dreamer.runs.checkpoints import KEPT
 from dreamer.runs.journal import peak_bytes
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
+from dreamer.system.devices import Placement
 
 log = logging.getLogger(__name__)
 

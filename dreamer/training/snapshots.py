@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from dreamer.collection.limiter import Limiter
-from dreamer.config import Config
 from dreamer.errors import explain
 from dreamer.learning.learner import Learner
 from dreamer.replay.buffer import ReplayBuffer
@@ -14,6 +13,7 @@ from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.journal import Entry, read_segments, write_entry
 from dreamer.runs.monitor import Monitor
 from dreamer.runs.tensor_files import Damaged
+from dreamer.settings.config import Config
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from dreamer.collection.collector import Collector, make_workers
 from dreamer.collection.inline import InlineWorkers
 from dreamer.collection.mailbox import BOXES, Mailbox, open_boxes
 from dreamer.collection.protocol import Weights
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 from dreamer.models.agent import Controller
-from dreamer.processes import Failure
 from dreamer.records import numpy_views
+from dreamer.system.processes import Failure
 
 
 class Rig:

@@ -2,7 +2,7 @@ import pytest
 from support import assert_stored_rows_are_whole, awkward, small_config, train_here, wait_for
 
 from dreamer.errors import DreamerError
-from dreamer.trainer import Trainer
+from dreamer.training.loop import Trainer
 
 
 def test_a_device_goes_on_through_updates_saves_and_evaluations(tmp_path, monkeypatch):

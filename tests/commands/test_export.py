@@ -9,11 +9,11 @@ import torch
 from support import ROOT, SMALL_RUN, awaken, make_learner, python, small_config, toy
 
 import dreamer
+from dreamer.api.policy import Policy
 from dreamer.envs.codec import leaf
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError, import_extra
 from dreamer.export import export_onnx
-from dreamer.policy import Policy
 
 REPLAY = """
 import sys, numpy as np, onnxruntime

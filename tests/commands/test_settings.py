@@ -6,14 +6,14 @@ import yaml
 from support import assert_refused, command, train_here
 
 from dreamer import train
-from dreamer.cli.composition import CONFIGS
-from dreamer.cli.training import load_config
-from dreamer.config import Config
-from dreamer.devices import choose_device
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 from dreamer.runs.directory import choose_path
-from dreamer.schema import parse
+from dreamer.settings.composition import CONFIGS
+from dreamer.settings.config import Config
+from dreamer.settings.schema import parse
+from dreamer.system.devices import choose_device
+from dreamer.training.run_settings import load_config
 
 
 @pytest.mark.parametrize("typed", ["1e6", "1_000_000", "1000000.0", "1E6"])

@@ -5,10 +5,10 @@ import yaml
 from support import PATIENCE, SMALL_RUN, alive, command, latest, toy, training, wait_for
 
 from dreamer.cli import sweeps
-from dreamer.cli.composition import Composer
-from dreamer.config import Config
 from dreamer.errors import DreamerError
 from dreamer.runs.checkpoints import load_newest
+from dreamer.settings.composition import Composer
+from dreamer.settings.config import Config
 
 INLINE = (*toy("Counter"), "collector=inline")
 EXPERIMENT = """

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import small_config
 
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 
 
 @pytest.mark.parametrize(

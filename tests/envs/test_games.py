@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import command, require_gl, small_config, train_here
 
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 
 SHORT = ("collector=inline", "collector.envs=1", "eval.episodes=1", "eval.max_steps=5")

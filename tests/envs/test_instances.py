@@ -26,8 +26,8 @@ from support import (
 from dreamer import evaluate
 from dreamer.collection.plan import affordable, plan_collection
 from dreamer.envs import lifetime
+from dreamer.envs.opening import make_environment
 from dreamer.envs.probe import probe_environment
-from dreamer.envs.protocol import make_environment
 from dreamer.errors import DreamerError
 
 EVALUATED = ("eval.episodes=3", "eval.every_frames=100", "frames=200")

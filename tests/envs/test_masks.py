@@ -15,12 +15,12 @@ from support import (
     train_here,
 )
 
+from dreamer.api.policy import Policy
 from dreamer.collection.plan import check_repeat
 from dreamer.envs.codec import Codec, SpaceError, WithMask
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 from dreamer.export import PolicyGraph, export_onnx
-from dreamer.policy import Policy
 from dreamer.spaces import Spaces
 
 

@@ -3,7 +3,7 @@ import torch
 from support import PATIENCE, awkward, command, probed, small_config, toy
 
 from dreamer.envs.codec import leaf
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.envs.survey import survey_environment
 from dreamer.errors import DreamerError
 from dreamer.spaces import Field

@@ -7,7 +7,7 @@ from support import awkward, latest, make_stepper, probed, small_config, train_h
 
 from dreamer.envs import probe
 from dreamer.envs.codec import Codec
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.envs.rendering import as_rgb
 from dreamer.errors import DreamerError
 from dreamer.records import allocate, numpy_views, observation_layout
@@ -69,7 +69,7 @@ def test_a_resumed_run_reads_its_environment_as_it_began_to(tmp_path, monkeypatc
     as_image = (dataclasses.replace(spaces.observations[0], kind="image"),)
     with monkeypatch.context() as patch:  # As release 0.1 routed it.
         found = probe.Probe(Spaces(as_image, spaces.actions), probe.Sharing("many"), None, [])
-        patch.setattr("dreamer.launch.probe_environment", lambda *_, **__: found)
+        patch.setattr("dreamer.training.launch.probe_environment", lambda *_, **__: found)
         train_here(tmp_path, *settings, "frames=100")
     train_here(tmp_path, *settings, "frames=200")
     assert latest(tmp_path, "frames") >= 200

@@ -31,7 +31,7 @@ def test_egl_comes_before_osmesa_and_the_user_before_both(users, working, chosen
 def test_importing_sets_no_mujoco_variable():
     result = python(
         "-c",
-        "import os, dreamer.launch, dreamer.envs.dmc; "
+        "import os, dreamer.training.launch, dreamer.envs.dmc; "
         "print([k for k in os.environ if 'MUJOCO' in k])",
     )
     assert result.stdout.strip() == "[]"

@@ -6,7 +6,7 @@ from support import probed, small_config, toy
 from toy_envs import Zoo
 
 from dreamer.envs.codec import Codec, pick
-from dreamer.envs.protocol import make_environment
+from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 from dreamer.records import allocate, numpy_views, observation_layout
 from dreamer.spaces import Spaces

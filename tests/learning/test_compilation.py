@@ -15,7 +15,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from dreamer.errors import DreamerError
 from dreamer.learning import compilation
-from dreamer.profiling import Timers, span
+from dreamer.system.profiling import Timers, span
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,7 @@ from dreamer.learning import transfer
 from dreamer.learning.capture import captured_update
 from dreamer.learning.compilation import compile_learner
 from dreamer.learning.pipeline import CudaPipeline, HostPipeline
-from dreamer.profiling import Timers
+from dreamer.system.profiling import Timers
 
 CUDA = torch.device("cuda")
 

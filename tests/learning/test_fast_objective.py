@@ -10,10 +10,10 @@ import torch.distributions as D
 import torch.nn.functional as F
 from support import CHOICE, CPU, MIXED_SPACES, SMALL_MODEL, STATE_SPACES, VECTOR, random_batch
 
-from dreamer.cli.training import load_config
-from dreamer.devices import Placement
 from dreamer.learning.learner import Learner
 from dreamer.spaces import Spaces
+from dreamer.system.devices import Placement
+from dreamer.training.run_settings import load_config
 
 WEIGHTS = {"vector": 10, "category": 10, "image": 3, "reward": 10, "continuation": 10}
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1}

@@ -5,12 +5,12 @@ import pytest
 import torch
 from support import CHOICE, CPU, IMAGE, STATE_SPACES, TESTS
 
-from dreamer.cli.training import load_config
-from dreamer.devices import Placement
 from dreamer.learning.learner import Learner
 from dreamer.learning.objective import Noise
 from dreamer.models.agent import Agent
 from dreamer.spaces import Field, Spaces
+from dreamer.system.devices import Placement
+from dreamer.training.run_settings import load_config
 
 SIZES = [
     *(

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dreamer.config import OptimiserConfig
 from dreamer.learning.rollouts import loop
 from dreamer.maths.distributions import OneHot, TanhNormal
 from dreamer.maths.fusion.functions import FusedFunction, FusedRecurrence
@@ -16,6 +15,7 @@ from dreamer.maths.fusion.optimiser import FusedStep
 from dreamer.maths.optimiser import Optimiser
 from dreamer.maths.transforms import symlog
 from dreamer.models.layers import BlockLinear
+from dreamer.settings.config import OptimiserConfig
 
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf])
 # Of a and b [N, W], a matrix m [O, W], its bias c [O], and a vector v [W].

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from dreamer.config import OptimiserConfig
 from dreamer.maths.optimiser import Optimiser
 from dreamer.maths.orthogonal import orthogonalised
+from dreamer.settings.config import OptimiserConfig
 
 
 def step(optimiser, gradients, apply=True):

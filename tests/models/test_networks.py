@@ -15,13 +15,13 @@ from support import (
 )
 from torch.testing import assert_close
 
-from dreamer.cli.training import load_config
 from dreamer.models.acting import Acting
 from dreamer.models.agent import Agent
 from dreamer.models.images import DoublingConv
 from dreamer.models.layers import BlockLinear, Conv, Linear, RMSNorm
 from dreamer.models.rssm import State
 from dreamer.spaces import Spaces
+from dreamer.training.run_settings import load_config
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from support import IMAGE, TORQUES, assert_identical
 from tensordict import TensorDict
 
-from dreamer.cli.training import load_config
 from dreamer.errors import DreamerError
 from dreamer.records import Column, allocate, block_bytes, row_layout
 from dreamer.replay import budget
@@ -18,6 +17,7 @@ from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.storage import Storage
 from dreamer.runs.journal import entry_files, read_segments, write_entry
 from dreamer.spaces import Spaces
+from dreamer.training.run_settings import load_config
 
 LAYOUT = dict.fromkeys(("label", "h", "z"), Column((), torch.int64))
 APPENDS = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 15)), min_size=1, max_size=20)

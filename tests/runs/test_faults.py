@@ -28,7 +28,7 @@ from dreamer.errors import DreamerError
 from dreamer.runs.checkpoints import Checkpoints, load_newest
 from dreamer.runs.directory import has_checkpoint
 from dreamer.runs.metrics import read_metrics
-from dreamer.signals import ECHO_SECONDS
+from dreamer.system.signals import ECHO_SECONDS
 
 ENDLESS = (*toy("Counter"), "frames=1e6")
 INLINE = (*toy("Counter"), "collector=inline")

@@ -15,12 +15,12 @@ from support import (
 )
 
 import dreamer
-from dreamer import launch
-from dreamer.cli.training import load_config
 from dreamer.errors import DreamerError
 from dreamer.runs import checkpoints
 from dreamer.runs.metrics import read_metrics
-from dreamer.signals import StopSignal
+from dreamer.system.signals import StopSignal
+from dreamer.training import launch
+from dreamer.training.run_settings import load_config
 
 INLINE = (*toy("Counter"), "collector=inline")
 

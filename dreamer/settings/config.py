@@ -6,7 +6,7 @@ A key added after a release needs a default here, so that stored runs still open
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from dreamer.schema import Range
+from dreamer.settings.schema import Range
 
 Count = Annotated[int, Range(1)]
 Whole = Annotated[int, Range(0)]

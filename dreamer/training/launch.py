@@ -12,22 +12,12 @@ from dreamer.collection.evaluation import Evaluator
 from dreamer.collection.limiter import Limiter, RealTimeLimiter
 from dreamer.collection.plan import affordable, check_repeat, plan_collection
 from dreamer.collection.turns import TakingTurns
-from dreamer.config import Config
-from dreamer.devices import (
-    Placement,
-    choose_device,
-    choose_placement,
-    configure_process,
-    kernel_threads,
-    learner_threads,
-)
 from dreamer.envs.probe import Probe, describe_instances, probe_environment
 from dreamer.errors import import_extra
 from dreamer.learning.compilation import CompileSchedule, resolve_mode
 from dreamer.learning.learner import Learner
 from dreamer.learning.pipeline import make_pipeline
 from dreamer.learning.ranks import Ranks
-from dreamer.profiling import Timers, Trace
 from dreamer.replay import budget
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
@@ -39,9 +29,19 @@ from dreamer.runs.monitor import Counters, Monitor
 from dreamer.runs.sinks import Ending, Sink
 from dreamer.runs.tensorboard_sink import open_tensorboard
 from dreamer.runs.wandb_sink import check_login, open_wandb
-from dreamer.signals import StopSignal
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
-from dreamer.trainer import Trainer
+from dreamer.system.devices import (
+    Placement,
+    choose_device,
+    choose_placement,
+    configure_process,
+    kernel_threads,
+    learner_threads,
+)
+from dreamer.system.profiling import Timers, Trace
+from dreamer.system.signals import StopSignal
+from dreamer.training.loop import Trainer
 from dreamer.training.reports import Reports
 from dreamer.training.room import check_room
 from dreamer.training.snapshots import Snapshots

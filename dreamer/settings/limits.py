@@ -3,9 +3,9 @@
 import dataclasses
 from fnmatch import fnmatchcase
 
-from dreamer.config import Config
 from dreamer.errors import DreamerError
-from dreamer.schema import flatten
+from dreamer.settings.config import Config
+from dreamer.settings.schema import flatten
 
 # Each is far beyond any published use. docs/runs.md lists them.
 LIMITS = {

@@ -10,9 +10,9 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dreamer.config import Config
 from dreamer.errors import DreamerError
-from dreamer.schema import check_unambiguous, leaf_types
+from dreamer.settings.config import Config
+from dreamer.settings.schema import check_unambiguous, leaf_types
 
 SUFFIXES = (".yaml", ".yml")
 # Their files set keys anywhere, with or without Hydra's header.

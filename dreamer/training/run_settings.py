@@ -10,14 +10,14 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from dreamer.cli.composition import CONFIGS, Composer, resolve
-from dreamer.cli.files import read_yaml
-from dreamer.cli.limits import check_limits
-from dreamer.cli.overrides import split_override
-from dreamer.config import GROUPS, Config
 from dreamer.errors import DreamerError, user_path
 from dreamer.runs.directory import CONFIG, MARKER, has_checkpoint
-from dreamer.schema import flatten, parse
+from dreamer.settings.composition import CONFIGS, Composer, resolve
+from dreamer.settings.config import GROUPS, Config
+from dreamer.settings.files import read_yaml
+from dreamer.settings.limits import check_limits
+from dreamer.settings.overrides import split_override
+from dreamer.settings.schema import flatten, parse
 
 log = logging.getLogger(__name__)
 

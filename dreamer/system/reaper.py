@@ -18,7 +18,7 @@ WATCH_SECONDS = 0.2
 
 
 def end_descendants_at_exit() -> None:
-    from dreamer.signals import signals_held  # The script cannot import it.
+    from dreamer.system.signals import signals_held  # The script cannot import it.
 
     if sys.platform != "linux" or resource.getrlimit(RLIMIT_LOCKS)[1] != resource.RLIM_INFINITY:
         return

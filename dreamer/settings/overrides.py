@@ -7,7 +7,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from dreamer.errors import DreamerError
-from dreamer.schema import check_unambiguous
+from dreamer.settings.schema import check_unambiguous
 
 # Values that are text, or lists of text, whatever Hydra's grammar would make of them.
 TEXT_KEYS = (

@@ -24,10 +24,10 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from dreamer.clock import POLL_SECONDS, Stopwatch
 from dreamer.errors import DreamerError
-from dreamer.signals import handle_signals, signals_held
-from dreamer.streams import shield_output
+from dreamer.system.clock import POLL_SECONDS, Stopwatch
+from dreamer.system.signals import handle_signals, signals_held
+from dreamer.system.streams import shield_output
 
 PR_SET_PDEATHSIG = 1
 HALF_MESSAGE_TIMEOUT = 5  # Seconds; a child can freeze in the middle of a message.
@@ -59,7 +59,7 @@ class Child:
                     sys.executable,
                     "-P",
                     "-c",
-                    "import dreamer.processes as p; p.serve()",
+                    "import dreamer.system.processes as p; p.serve()",
                     target,
                     str(theirs.fileno()),
                     str(os.getpid()),

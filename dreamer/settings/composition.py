@@ -22,11 +22,11 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dreamer.cli.files import Folder
-from dreamer.cli.overrides import parse_override, spell_value, split_override
-from dreamer.config import FAST_SIZES, SIZE_FACTORS
 from dreamer.errors import DreamerError, suggest, user_path
-from dreamer.schema import leaf_types
+from dreamer.settings.config import FAST_SIZES, SIZE_FACTORS
+from dreamer.settings.files import Folder
+from dreamer.settings.overrides import parse_override, spell_value, split_override
+from dreamer.settings.schema import leaf_types
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package; a checkout keeps them beside it.

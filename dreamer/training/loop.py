@@ -11,16 +11,16 @@ from dreamer.collection.collector import Collector
 from dreamer.collection.limiter import Limiter
 from dreamer.collection.protocol import Weights
 from dreamer.collection.stepper import Summary
-from dreamer.config import Config
 from dreamer.errors import DreamerError
 from dreamer.learning.compilation import CompileSchedule
 from dreamer.learning.pipeline import Finished, Pipeline
 from dreamer.learning.ranks import Ranks
 from dreamer.models.acting import Behaviour
-from dreamer.profiling import Timers, Trace
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.runs.monitor import Monitor
-from dreamer.signals import Interrupted, StopSignal
+from dreamer.settings.config import Config
+from dreamer.system.profiling import Timers, Trace
+from dreamer.system.signals import Interrupted, StopSignal
 from dreamer.training.reports import Reports
 from dreamer.training.snapshots import Snapshots
 

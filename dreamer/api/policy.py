@@ -1,0 +1,102 @@
+"""A trained agent, loaded for use.
+
+Nothing here may import tensordict or torch's compiler. They import triton, which crashes a process
+that has rendered through Mesa.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dreamer.envs.codec import Codec, WithMask, leaf, pick
+from dreamer.errors import DreamerError
+from dreamer.models.acting import Acting
+from dreamer.models.agent import Controller
+from dreamer.records import numpy_views, observation_layout
+from dreamer.runs.checkpoints import Checkpoint, load_newest
+from dreamer.spaces import Spaces
+
+
+def load_controller(checkpoint: Checkpoint) -> Controller:
+    with torch.random.fork_rng(devices=[]):  # Building draws weights; spare the caller's seed.
+        controller = Controller(checkpoint.config.model, checkpoint.spaces, torch.device("cpu"))
+    tensors = checkpoint.tensors()
+    controller.load_state_dict({key: tensors[f"agent.{key}"] for key in controller.state_dict()})
+    return controller.requires_grad_(False)
+
+
+class Policy:
+    """Maps observations to actions, both in the environment's own types and units.
+
+    It is recurrent: call `reset` at the start of each episode. It was trained to hold each action
+    for `action_repeat` simulator steps.
+    """
+
+    def __init__(self, controller: Controller, spaces: Spaces, action_repeat: int) -> None:
+        self.action_repeat = action_repeat
+        self._controller, self._codec = controller, Codec(spaces)
+        self._first_field = next(field for field in spaces.observations if field.kind != "excluded")
+        self._acting: Acting | None = None
+
+    @staticmethod
+    def load(run_dir: str | Path) -> Policy:
+        checkpoint = load_newest(run_dir)
+        return Policy(
+            load_controller(checkpoint), checkpoint.spaces, checkpoint.config.env.action_repeat
+        )
+
+    def reset(self, mask: Any = None) -> None:
+        """Forget the past: all of it, or that of the batch entries where `mask` is true."""
+        if mask is None or self._acting is None:
+            self._acting = None
+            return
+        mask = np.asarray(mask, bool)
+        if mask.shape != self._is_first.shape:
+            raise DreamerError(
+                f"The mask must have shape {tuple(self._is_first.shape)}, not {mask.shape}."
+            )
+        self._is_first |= torch.from_numpy(mask)
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """An action for an observation. Give every array a leading axis to act on a batch.
+
+        `action_mask` is for legal actions that come in `info` or from `action_masks()`. Without
+        it, the policy avoids only what it has learnt to expect to be illegal.
+        """
+        spaces = self._codec.spaces
+        if action_mask is not None and not spaces.masked:
+            raise DreamerError("This run was trained without an action mask; leave it out.")
+        sample = leaf(observation, self._first_field)
+        batched = sample.ndim == len(self._first_field.shape) + 1
+        count = len(sample) if batched else 1
+        if self._acting is None:
+            self._acting, self._is_first = (
+                Acting(self._controller, count, 0),
+                torch.ones(count, dtype=torch.bool),
+            )
+            self._rows = {
+                key: torch.zeros(count, *shape, dtype=dtype)
+                for key, (shape, dtype) in observation_layout(spaces).items()
+            }
+        if count != len(self._is_first):
+            raise DreamerError(
+                f"The batch size went from {len(self._is_first)} to {count}. Call reset() first."
+            )
+        columns = numpy_views(self._rows)
+        for index in range(count):
+            one = pick(observation, index) if batched else observation
+            if action_mask is not None:
+                one = WithMask(one, pick(action_mask, index) if batched else action_mask)
+            try:
+                self._codec.write(one, columns, index)
+            except FloatingPointError as error:
+                raise DreamerError(
+                    f"{error} It is not finite, so there is no action for it."
+                ) from None
+        actions = self._codec.actions(self._acting(self._rows, self._is_first, "mode").numpy())
+        self._is_first = torch.zeros_like(self._is_first)
+        return actions if batched else pick(actions, 0)
