@@ -145,7 +145,7 @@ class Spaces:
         return Spaces(
             tuple(map(field, data["observations"])),
             tuple(map(field, data["actions"])),
-            tuple(map(tuple, data.get("action_tuples", ()))),
-            data.get("masked", False),
-            tuple(data.get("mask_keys", ())),
+            tuple(map(tuple, data["action_tuples"])),
+            data["masked"],
+            tuple(data["mask_keys"]),
         )

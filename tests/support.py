@@ -1,13 +1,14 @@
 """Small configs, random batches, and ways to run the commands."""
 
 import functools
+import io
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import psutil
@@ -189,12 +190,22 @@ def train(run_dir, *overrides, **options):
 
 def train_here(run_dir, *overrides):
     """Like `train`, but in this process, which saves starting one. Returns the metrics."""
-    launch.train(
-        load_config([*SMALL_RUN, "threads=1", *overrides, f"run_dir={run_dir}"]),
-        StopSignal(),
-        time.monotonic(),
-    )
+    return resume(run_dir, *SMALL_RUN, "threads=1", *overrides)
+
+
+def resume(run_dir, *overrides):
+    config = load_config(["threads=1", *overrides, f"run_dir={run_dir}"])
+    launch.train(config, StopSignal(), time.monotonic())
     return read_metrics(run_dir)
+
+
+def run_main(module, *arguments):
+    """A command in this process, without its signal handlers. Returns the last line printed."""
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
+        patch.setattr(sys, "argv", ["command", *arguments])
+        patch.setattr(module, "handle_signals", lambda _: None, raising=False)
+        module.main()
+    return output.getvalue().splitlines()[-1]
 
 
 @contextmanager
@@ -270,7 +281,7 @@ def files_in(folder):
 
 def assert_stored_rows_are_whole(run_dir):
     """For a run on Counter whose buffer has not wrapped. Returns how many rows it holds."""
-    checkpoint = Checkpoints(run_dir).newest_sound()
+    checkpoint = Checkpoints(run_dir).newest_intact()
     config, length, tags, total = checkpoint.config, checkpoint.rows_per_stream, [], 0
     for entry in checkpoint.content["replay"]:
         storage = Storage(

@@ -161,7 +161,31 @@ class Odd(gym.Env):
         return self.reset()[0], 0.0, False, False, {}
 
 
-for kind in (Counter, Zoo, Match, Odd):
+class Slider(gym.Env):
+    """A bar to move to the right, which can be drawn. Stored runs rely on it staying as it is."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    observation_space = spaces.Box(0, 7, (1,))
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        self.place, self.steps = 3, 0
+        return np.float32([self.place]), {}
+
+    def step(self, action):
+        self.place, self.steps = int(np.clip(self.place + action - 1, 0, 7)), self.steps + 1
+        return np.float32([self.place]), self.place / 7, False, self.steps == 6, {}
+
+    def render(self):
+        picture = np.full((64, 64, 3), 40 * self.steps, np.uint8)
+        picture[:, 8 * self.place : 8 * self.place + 8] = 255, 0, 90
+        return picture
+
+
+for kind in (Counter, Zoo, Match, Odd, Slider):
     gym.register(f"{kind.__name__}-v0", kind)
 
 

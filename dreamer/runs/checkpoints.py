@@ -18,11 +18,11 @@ from dreamer.runs.journal import entry_files
 from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
 from dreamer.settings.config import Config
 from dreamer.settings.schema import parse
+from dreamer.settings.upgrade import FORMAT, upgrade
 from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 KEPT = 2
 MANIFEST, TENSORS = "manifest.json", "learner.safetensors"
 
@@ -48,14 +48,14 @@ class Checkpoint(NamedTuple):
         )
 
     def tensors(self) -> dict[str, Tensor]:
-        return read_tensors(self.path / TENSORS)
+        return dict(upgrade({"tensors": read_tensors(self.path / TENSORS)})["tensors"])
 
 
 class Checkpoints:
     def __init__(self, run_dir: Path) -> None:
         self.directory, self.replay = run_dir / "checkpoints", run_dir / "replay"
 
-    def newest_sound(self) -> Checkpoint | None:
+    def newest_intact(self) -> Checkpoint | None:
         """None if there are no checkpoints at all. Replay is checked as it is read."""
         problems = []
         for path in reversed(self._complete()):
@@ -126,7 +126,7 @@ class Checkpoints:
                 "Upgrade dreamer."
             )
         verify(path / TENSORS, content["tensors_sha256"])
-        return Checkpoint(path, content)
+        return Checkpoint(path, upgrade(content))
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def load_newest(run_dir: str | Path) -> Checkpoint:
     """For using a trained agent, which needs no replay."""
     path = user_path(run_dir)
     try:
-        checkpoint = Checkpoints(path).newest_sound()
+        checkpoint = Checkpoints(path).newest_intact()
     except OSError as error:
         raise DreamerError(f"Cannot read run_dir {path}. {explain(error)}") from None
     if checkpoint:

@@ -16,6 +16,7 @@ from dreamer.runs.directory import CONFIG
 from dreamer.runs.metrics import METRICS, read_metrics
 from dreamer.settings.config import Config
 from dreamer.settings.schema import flatten, parse
+from dreamer.settings.upgrade import upgrade
 
 BINS = 25
 # Runs that differ only in these are repeats of one experiment.
@@ -53,7 +54,8 @@ def run_curves(runs: Sequence[Path], x: str, metric: str) -> dict[Task, list[Cur
     groups: dict[Task, dict[str, tuple[dict[str, Any], list[np.ndarray]]]] = defaultdict(dict)
     for run in runs:
         try:
-            config = parse(Config, yaml.safe_load((run / CONFIG).read_bytes()))
+            stored = upgrade({"config": yaml.safe_load((run / CONFIG).read_bytes())})
+            config = parse(Config, stored["config"])
         except FileNotFoundError:
             raise DreamerError(f"{run} has no {CONFIG}. Give a run directory.") from None
         except (DreamerError, yaml.YAMLError) as error:

@@ -13,6 +13,7 @@ import psutil
 from dreamer.runs.console import Progress
 from dreamer.runs.metrics import MetricsFile
 from dreamer.runs.sinks import Sink
+from dreamer.system.profiling import Timers
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Monitor:
         progress: Progress | None,
     ) -> None:
         self.counters, self.metrics = counters, metrics
+        self.timers = Timers()  # Of the phases since the last status row.
         self._sinks, self._progress = sinks, progress
         self._origin = launched_at - counters.seconds
         self._last = dataclasses.replace(counters, seconds=self.seconds())
@@ -91,8 +93,8 @@ class Monitor:
             len(returns),
         )
 
-    def write_status(self, metrics: Mapping[str, float], seconds: Mapping[str, float]) -> None:
-        """A row of `metrics`, speed and the `seconds` per phase since the last such row."""
+    def write_status(self, metrics: Mapping[str, float]) -> None:
+        """A row of `metrics`, speed and the seconds per phase since the last such row."""
         now = dataclasses.replace(self.counters, seconds=self.seconds())
         elapsed, process = now.seconds - self._last.seconds, psutil.Process()
         row = {
@@ -101,7 +103,7 @@ class Monitor:
             "speed/updates_per_second": (now.updates - self._last.updates) / elapsed,
             **{
                 f"time/{name}": spent
-                for name, spent in (dict.fromkeys(PHASES, 0.0) | dict(seconds)).items()
+                for name, spent in (dict.fromkeys(PHASES, 0.0) | self.timers.take()).items()
             },
             "collector/weight_age": statistics.fmean(self._weight_ages or [0]),
             "collector/cut_episodes": now.cut_episodes,

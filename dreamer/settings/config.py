@@ -1,6 +1,6 @@
 """The type and valid range of every setting. Defaults and meanings are in `configs/`.
 
-A key added after a release needs a default here, so that stored runs still open.
+A new key also needs a row in `upgrade.py`, so that stored runs and old recipe files still open.
 """
 
 from dataclasses import dataclass
@@ -35,10 +35,10 @@ class EnvConfig:
     as_vector: list[str]
     as_image: list[str]
     action_range: list[float] | None
-    action_mask: str | None = "auto"
-    batched: bool = False
-    instances: Literal["auto", "many", "isolated", "one"] = "auto"
-    close_timeout: Positive = 10.0
+    action_mask: str | None
+    batched: bool
+    instances: Literal["auto", "many", "isolated", "one"]
+    close_timeout: Positive
 
     @property
     def name(self) -> str:
@@ -198,7 +198,7 @@ class CollectorConfig:
     max_failures: Count
     address: str | None
     cpus: NonNegative
-    realtime: bool = False
+    realtime: bool
 
     @property
     def worker_count(self) -> int:
@@ -231,7 +231,7 @@ class EvalConfig:
 class LogConfig:
     every_frames: Count
     report_every_frames: Whole
-    tensorboard: bool = False
+    tensorboard: bool
 
 
 @dataclass(frozen=True)
@@ -246,9 +246,9 @@ class WandbConfig:
     entity: str | None
     group: str | None
     timeout: Positive
-    name: str | None = None
-    tags: list[str] | None = None
-    notes: str | None = None
+    name: str | None
+    tags: list[str] | None
+    notes: str | None
 
 
 @dataclass(frozen=True)

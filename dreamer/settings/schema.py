@@ -40,9 +40,9 @@ def parse(kind: type[T], data: Any, key: str = "") -> T:
             raise DreamerError(
                 f"Unknown key '{prefix}{name}'. {suggest(f'{prefix}{name}', choices)}"
             )
-    for field in dataclasses.fields(kind):  # type: ignore[arg-type]
-        if field.name not in data and field.default is dataclasses.MISSING:
-            raise DreamerError(f"{prefix}{field.name} is missing; give it a value.")
+    for name in hints:
+        if name not in data:
+            raise DreamerError(f"{prefix}{name} is missing; give it a value.")
     return kind(**{name: _convert(hints[name], data[name], prefix + name) for name in data})
 
 

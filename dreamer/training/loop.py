@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,17 +12,15 @@ from dreamer.collection.limiter import Limiter
 from dreamer.collection.protocol import Weights
 from dreamer.collection.stepper import Summary
 from dreamer.errors import DreamerError
-from dreamer.learning.compilation import CompileSchedule
-from dreamer.learning.pipeline import Finished, Pipeline
-from dreamer.learning.ranks import Ranks
+from dreamer.learning.pipeline import Finished
 from dreamer.models.acting import Behaviour
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.runs.monitor import Monitor
-from dreamer.settings.config import Config
-from dreamer.system.profiling import Timers, Trace
 from dreamer.system.signals import Interrupted, StopSignal
+from dreamer.training.plan import Plan
 from dreamer.training.reports import Reports
 from dreamer.training.snapshots import Snapshots
+from dreamer.training.updates import Updates
 
 log = logging.getLogger(__name__)
 
@@ -31,25 +29,26 @@ IDLE_SECONDS = 0.05
 
 @dataclass
 class Trainer:
-    config: Config
+    """Collects, stores and learns in turn, as far as the limiter lets each go."""
+
+    plan: Plan
     collector: Collector
     limiter: Limiter
     replay: ReplayBuffer
-    pipeline: Pipeline
-    compilation: CompileSchedule
-    ranks: Ranks
+    updates: Updates
     monitor: Monitor
     snapshots: Snapshots
     reports: Reports | None  # The leading rank's.
-    timers: Timers
-    trace: Trace | None
-    stop: StopSignal
-    _failure: BaseException | None = field(default=None, init=False)
-    _can_sample: bool = field(default=False, init=False)  # On every rank.
 
-    def run(self) -> bool:
+    def __post_init__(self) -> None:
+        self.config, self.ranks = self.plan.config, self.plan.ranks
+        self.pipeline, self.timers = self.updates.pipeline, self.monitor.timers
+        self._failure: BaseException | None = None
+        self._can_sample = False  # On every rank.
+
+    def run(self, stop: StopSignal) -> bool:
         """Train until `config.frames` (True), a signal (False) or an error. Each of them saves."""
-        alone, complete = self.ranks.count == 1, False
+        self.stop, alone, complete = stop, self.ranks.count == 1, False
         self.stop.when_stuck(self._save if alone else None)
         try:
             complete = self._loop()
@@ -121,9 +120,9 @@ class Trainer:
                 return
             with self.timers("transfer"):
                 weights = Weights(*self.pipeline.weights(counters.updates))
-            blind = config.prefill.random and counters.steps + under_way < config.prefill.steps
+            at_random = config.prefill.random and counters.steps + under_way < config.prefill.steps
             with self.stop.interruptible():  # Inline, this runs the environments.
-                self.collector.order(weights, "random" if blind else behaviour)
+                self.collector.order(weights, "random" if at_random else behaviour)
 
     def _store_rollouts(self, stored: list[Summary]) -> None:
         with self.timers("waiting"):
@@ -150,10 +149,8 @@ class Trainer:
     def _update(self) -> None:
         config, counters = self.config, self.monitor.counters
         steps_left = (config.frames - counters.frames) / config.env.action_repeat
-        with suppress(Interrupted), self.stop.interruptible(), self.timers("compiling"):
-            self.compilation.advance(self.limiter.owed + steps_left * self.limiter.updates_per_step)
-        if self.trace and self.compilation.settled:
-            self.trace.step()
+        with suppress(Interrupted), self.stop.interruptible():
+            self.updates.prepare(self.limiter.owed + steps_left * self.limiter.updates_per_step)
         with self.timers("sampling"):
             batch, index = self.replay.sample(config.learner.batch_size)
         finished = self.pipeline.submit(dict(batch.items()), counters.updates, index)

@@ -6,25 +6,22 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from dreamer.collection.evaluation import Evaluator
 from dreamer.errors import explain
-from dreamer.learning.learner import Learner
 from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_open_loop
-from dreamer.learning.pipeline import Pipeline
 from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import Storage
 from dreamer.runs.monitor import Monitor
 from dreamer.runs.video import write_dream_video, write_traces
-from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
 from dreamer.system.clock import POLL_SECONDS
-from dreamer.system.profiling import Timers
 from dreamer.system.signals import StopSignal
+from dreamer.training.plan import Plan
+from dreamer.training.updates import Updates
 
 log = logging.getLogger(__name__)
 
@@ -62,24 +59,17 @@ def _optional(report: Callable[["Reports"], None]) -> Callable[["Reports"], None
 class Reports:
     def __init__(
         self,
-        config: Config,
-        run_dir: Path,
-        learner: Learner,
-        pipeline: Pipeline,
+        plan: Plan,
+        updates: Updates,
         storage: Storage,
         monitor: Monitor,
-        timers: Timers,
-        stop: StopSignal,
         evaluator: Evaluator,
+        stop: StopSignal,
     ) -> None:
-        self._stop, self._failures = stop, Counter[object]()
-        self._config, self._videos, self._learner, self._pipeline = (
-            config,
-            run_dir / "videos",
-            learner,
-            pipeline,
-        )
-        self._storage, self._monitor, self._timers = storage, monitor, timers
+        self._config = config = plan.config
+        self._videos, self._stop, self._failures = plan.path / "videos", stop, Counter[object]()
+        self._learner, self._pipeline = updates.learner, updates.pipeline
+        self._storage, self._monitor, self._timers = storage, monitor, monitor.timers
         self._evaluator = evaluator
         self._evaluating_at = self._status_at = self._dreamt_at = frames = monitor.counters.frames
         self._status_due = Every(config.log.every_frames, frames)
@@ -110,9 +100,6 @@ class Reports:
             self._start_evaluation()
             self._await_evaluation()
 
-    def close(self) -> None:
-        self._evaluator.close()
-
     @_optional
     def _show_progress(self) -> None:
         self._monitor.show_progress()
@@ -132,9 +119,7 @@ class Reports:
             "learner/compiled": int(learner.compiled),
             "learner/train_ratio": counters.updates * rows / max(1, counters.steps),
         }
-        self._monitor.write_status(
-            metrics | {"replay/rows": len(self._storage)}, self._timers.take()
-        )
+        self._monitor.write_status(metrics | {"replay/rows": len(self._storage)})
 
     @_optional
     def _start_evaluation(self) -> None:

@@ -18,11 +18,12 @@ from dreamer.settings.files import read_yaml
 from dreamer.settings.limits import check_limits
 from dreamer.settings.overrides import split_override
 from dreamer.settings.schema import flatten, parse
+from dreamer.settings.upgrade import upgrade
 
 log = logging.getLogger(__name__)
 
-# `env=` covers the whole section, apart from the keys that a recipe decides.
-RECIPE_ENV_KEYS = ("action_repeat", "cheap_rendering")
+# What `env=` stands for on a resume. The run keeps the section's other keys, unless they are typed.
+TASK_KEYS = ("suite", "domain", "task", "id")
 # Other keys take their defaults from these.
 SHAPING_KEYS = {"env", "env.obs", "recipe", "size", "experiment"}
 # YAML reads a bare `off` as false.
@@ -35,7 +36,7 @@ def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) 
 
 def settle(composed: DictConfig, run_dir: str | None = None) -> Config:
     """In an existing run, the overrides apply to its stored settings instead of the defaults."""
-    settings, hydra = resolve(composed), HydraConfig.get()
+    settings, hydra = upgrade({"config": resolve(composed)})["config"], HydraConfig.get()
     keys = [split_override(override)[0] for override in hydra.overrides.task]
     if not run_dir and settings.get("run_dir") is None and hydra.run.dir != ".":
         run_dir = os.path.join(hydra.runtime.cwd, hydra.run.dir)
@@ -92,9 +93,8 @@ def _stored_settings(run_dir: str, keys: list[str]) -> dict[str, Any] | None:
 
         return dataclasses.asdict(load_newest(path).config)
     try:
-        return dataclasses.asdict(
-            parse(Config, OmegaConf.to_container(read_yaml(path / CONFIG)[1]))
-        )
+        stored = upgrade({"config": OmegaConf.to_container(read_yaml(path / CONFIG)[1])})
+        return dataclasses.asdict(parse(Config, stored["config"]))
     except DreamerError as error:
         cause = str(error) if str(path) in str(error) else f"In {path / CONFIG}: {error}"
         raise DreamerError(
@@ -122,9 +122,7 @@ def _say_what_is_kept(
 
 def _copy_key(key: str, source: dict[str, Any], target: dict[str, Any]) -> None:
     if key == "env":
-        target["env"] |= {
-            name: value for name, value in source["env"].items() if name not in RECIPE_ENV_KEYS
-        }
+        target["env"] |= {name: source["env"][name] for name in TASK_KEYS}
         return
     *sections, name = ("collector.kind" if key == "collector" else key).split(".")
     for section in sections:

@@ -24,7 +24,7 @@ from support import (
 )
 
 from dreamer import evaluate
-from dreamer.collection.plan import affordable, plan_collection
+from dreamer.collection.sizing import affordable, size_collection
 from dreamer.envs import lifetime
 from dreamer.envs.opening import make_environment
 from dreamer.envs.probe import probe_environment
@@ -51,12 +51,12 @@ def values(rows, key):
 def test_a_trial_finds_how_many_instances_can_be_open(shares, instances, tmp_path):
     overrides = (*awkward("Simulator", shares=shares, folder=tmp_path), "collector.workers=2")
     probe = probe_environment(small_config(*overrides).env, PATIENCE, 1)
-    planned = plan_collection(small_config(*overrides), probe, CPU)
+    planned = size_collection(small_config(*overrides), probe, CPU)
     crowded = affordable(probe, small_config("collector.envs=17"))
     assert crowded.sharing.instances == ("many" if shares == "no_seed" else instances)
     for envs, begun in ((1, ["env.instances=one"]), (4, [])):  # A resumed run keeps its streams.
         resumed = affordable(probe, small_config(*overrides), small_config(*begun))
-        assert plan_collection(small_config(*overrides), resumed, CPU).collector.envs == envs
+        assert size_collection(small_config(*overrides), resumed, CPU).collector.envs == envs
     assert planned.env.instances == instances
     assert (planned.collector.workers, planned.collector.envs) == (
         (1, 1) if instances == "one" else (2, 4)

@@ -16,7 +16,7 @@ from support import (
 )
 
 from dreamer.api.policy import Policy
-from dreamer.collection.plan import check_repeat
+from dreamer.collection.sizing import check_repeat
 from dreamer.envs.codec import Codec, SpaceError, WithMask
 from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError

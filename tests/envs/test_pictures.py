@@ -69,7 +69,7 @@ def test_a_resumed_run_reads_its_environment_as_it_began_to(tmp_path, monkeypatc
     as_image = (dataclasses.replace(spaces.observations[0], kind="image"),)
     with monkeypatch.context() as patch:  # As release 0.1 routed it.
         found = probe.Probe(Spaces(as_image, spaces.actions), probe.Sharing("many"), None, [])
-        patch.setattr("dreamer.training.launch.probe_environment", lambda *_, **__: found)
+        patch.setattr("dreamer.training.plan.probe_environment", lambda *_, **__: found)
         train_here(tmp_path, *settings, "frames=100")
     train_here(tmp_path, *settings, "frames=200")
     assert latest(tmp_path, "frames") >= 200

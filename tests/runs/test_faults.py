@@ -161,7 +161,7 @@ def test_a_kill_at_any_stage_of_a_save_leaves_the_old_or_the_new_checkpoint(tmp_
     for stage in sorted(stages.iterdir()):
         if previous == (previous := files_in(stage)):  # The operation changed no file.
             continue
-        found.append(Checkpoints(stage).newest_sound().content["counters"]["frames"])
+        found.append(Checkpoints(stage).newest_intact().content["counters"]["frames"])
         assert train_here(stage, *INLINE, "frames=450", "train_ratio=0")[-1]["frames"] >= 450
         assert_stored_rows_are_whole(stage)
         assert not list(stage.rglob("*.partial"))

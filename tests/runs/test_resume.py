@@ -1,35 +1,23 @@
 import json
 import shutil
-import time
 
-import numpy as np
 import pytest
 from support import (
-    TESTS,
     assert_identical,
     assert_stored_rows_are_whole,
     files_in,
     python,
+    resume,
     toy,
     train_here,
 )
 
-import dreamer
 from dreamer.errors import DreamerError
 from dreamer.runs import checkpoints
 from dreamer.runs.metrics import read_metrics
-from dreamer.system.signals import StopSignal
-from dreamer.training import launch
 from dreamer.training.run_settings import load_config
 
 INLINE = (*toy("Counter"), "collector=inline")
-
-
-def resume(run_dir, *overrides):
-    launch.train(
-        load_config([f"run_dir={run_dir}", "threads=1", *overrides]), StopSignal(), time.monotonic()
-    )
-    return read_metrics(run_dir)
 
 
 @pytest.fixture(scope="module")
@@ -196,18 +184,3 @@ dreamer.load_policy({str(twice_saved)!r})([1, 2, 3])
 """
     result = python("-c", script)
     assert result.returncode == 0, result.stderr
-
-
-def test_a_run_stored_in_format_1_opens_whole(tmp_path):
-    """Never regenerate this fixture: add another when the format changes."""
-    run_dir = shutil.copytree(TESTS / "runs/format_1", tmp_path / "run")
-    expected = json.loads((TESTS / "runs/format_1_actions.json").read_text())
-    policy = dreamer.load_policy(run_dir)
-    assert [policy(np.float32([5, step, 0.5])).item() for step in range(3)] == pytest.approx(
-        expected, abs=1e-5
-    )
-    stored, before = assert_stored_rows_are_whole(run_dir), read_metrics(run_dir)
-    rows = resume(run_dir, "frames=300")
-    assert rows[: len(before)] == before
-    assert rows[-1]["updates"] > before[-1]["updates"]
-    assert assert_stored_rows_are_whole(run_dir) > stored

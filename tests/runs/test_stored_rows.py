@@ -13,7 +13,7 @@ from dreamer.runs.journal import read_segments
 
 def stored_streams(run_dir):
     """The columns [rows, ...] of each stream in the newest checkpoint, oldest row first."""
-    checkpoint = Checkpoints(run_dir).newest_sound()
+    checkpoint = Checkpoints(run_dir).newest_intact()
     config, (entry,) = checkpoint.config, checkpoint.content["replay"]
     layout = row_layout(checkpoint.spaces, config.model.rssm)
     storage = Storage(layout, config.collector.envs, checkpoint.rows_per_stream)

@@ -31,7 +31,7 @@ def affordable(probe: Probe, config: Config, begun: Config | None = None) -> Pro
     return probe._replace(sharing=sharing)
 
 
-def plan_collection(config: Config, probe: Probe, learner: torch.device) -> Config:
+def size_collection(config: Config, probe: Probe, learner: torch.device) -> Config:
     """`config` with what it leaves open filled in, and with no more than the environment allows."""
     collector, instances = config.collector, probe.sharing.instances
     workers, envs, batched = collector.workers, collector.envs, probe.batch is not None

@@ -1,0 +1,65 @@
+"""The one place that knows what earlier versions stored. docs/design.md says how to add to it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT = 2  # Of a checkpoint. An earlier version refuses a later format.
+
+# Keys that came after the first release, each with the value that keeps the behaviour from
+# before it. That need not be its default, which is in configs/.
+ADDED_SETTINGS: dict[str, Any] = {
+    "env.action_mask": None,
+    "env.batched": False,
+    "env.instances": "many",
+    "env.close_timeout": 10.0,
+    "collector.realtime": False,
+    "log.tensorboard": False,
+    "wandb.name": None,
+    "wandb.tags": None,
+    "wandb.notes": None,
+}
+# Likewise for the rest of a checkpoint's manifest.
+ADDED_STATE: dict[str, Any] = {
+    "spaces.action_tuples": [],
+    "spaces.masked": False,
+    "spaces.mask_keys": [],
+}
+# How a tensor's name began, and how it begins now. An old beginning must never be used again.
+RENAMED_TENSORS: dict[str, str] = {}
+
+
+def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Today's form of whichever parts `stored` has: `config`, `tensors`, or a whole manifest.
+
+    Settings composed from an old recipe file are a `config` too.
+    """
+    parts = {
+        name: {_renamed(key): tensor for key, tensor in part.items()}
+        if name == "tensors"
+        else copy.deepcopy(part)
+        for name, part in stored.items()
+    }
+    for key, value in ADDED_SETTINGS.items():
+        _supply(parts.get("config"), key, value)
+    for key, value in ADDED_STATE.items():
+        part, _, rest = key.partition(".")
+        _supply(parts.get(part), rest, value)
+    return parts
+
+
+def _supply(section: Any, key: str, value: Any) -> None:
+    """What is not a section is left for the schema to refuse."""
+    if isinstance(section, dict):
+        name, _, rest = key.partition(".")
+        if rest:
+            _supply(section.setdefault(name, {}), rest, value)
+        else:
+            section.setdefault(name, copy.deepcopy(value))
+
+
+def _renamed(key: str) -> str:
+    for old, new in RENAMED_TENSORS.items():
+        if key.startswith(old):
+            key = new + key.removeprefix(old)
+    return key

@@ -1,0 +1,159 @@
+"""Builds the parts of a planned run, and takes them down again."""
+
+import logging
+import math
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+
+from dreamer.collection.collector import Collector, make_workers
+from dreamer.collection.evaluation import Evaluator
+from dreamer.collection.limiter import Limiter, RealTimeLimiter
+from dreamer.collection.turns import TakingTurns
+from dreamer.envs.probe import describe_instances
+from dreamer.learning.learner import Learner
+from dreamer.replay.buffer import ReplayBuffer
+from dreamer.runs.checkpoints import Checkpoint, Checkpoints
+from dreamer.runs.compatibility import differences
+from dreamer.runs.console import Progress, print_summary
+from dreamer.runs.directory import RunDirectory
+from dreamer.runs.metrics import MetricsFile
+from dreamer.runs.monitor import Counters, Monitor
+from dreamer.runs.sinks import Ending, Sink
+from dreamer.runs.tensorboard_sink import open_tensorboard
+from dreamer.runs.wandb_sink import open_wandb
+from dreamer.settings.config import Config
+from dreamer.system.devices import configure_process, learner_threads
+from dreamer.system.profiling import Trace
+from dreamer.system.signals import StopSignal
+from dreamer.training.loop import Trainer
+from dreamer.training.plan import Plan
+from dreamer.training.reports import Reports
+from dreamer.training.snapshots import Snapshots
+from dreamer.training.updates import Updates
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Launch(ExitStack):
+    """One start of a run. It closes the parts that it owns, the last first."""
+
+    def __init__(self, stop: StopSignal, started_at: float) -> None:
+        super().__init__()
+        self.stop, self.started_at = stop, started_at
+        self.ending: Ending = "failed"  # Until it is known to be another.
+
+    def own(self, part: T) -> T:
+        @self.callback
+        def close() -> None:
+            with self.stop.droppable():
+                part.close()  # type: ignore[attr-defined]
+
+        return part
+
+    def own_sink(self, sink: Sink) -> Sink:
+        self.callback(lambda: sink.close(self.ending, hurried=lambda: self.stop.requested))
+        return sink
+
+
+def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trainer:
+    """`directory` is that of a run which exists. A new one is made once the agent is built."""
+    config, spaces, ranks, checkpoint = plan.config, plan.spaces, plan.ranks, plan.checkpoint
+    configure_process(config.threads or learner_threads(config.collector.worker_count))
+    learner = Learner(config.model, config.learner, spaces, plan.placement, config.seed, ranks)
+    workers = make_workers(config, sum(map(len, learner.agent.acting_tensors())))
+    launch.callback(workers.close)  # Environments get their time, even after a stop.
+    if ranks.leads:
+        directory = directory or launch.own(RunDirectory(plan.path))
+        directory.write_config(plan.asked)  # So that a resume elsewhere plans anew.
+        if checkpoint:
+            _begin_resuming(plan, checkpoint)
+        _introduce(plan, learner)
+    ranks.share(None)  # The directory exists from here on.
+
+    counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
+    traces = plan.path / "profile" if config.profile.enabled and ranks.leads else None
+    kind = TakingTurns if config.env.instances == "one" else Collector
+    collector = kind(config, spaces, workers, [config.seed, ranks.index, counters.steps], traces)
+    replay, limiter = _make_replay(plan), _make_limiter(config, ranks.count)
+    snapshots = Snapshots(config, plan.path, learner, replay, limiter)
+    if checkpoint:
+        snapshots.restore(checkpoint)
+    monitor = _make_monitor(plan, launch, counters, directory)
+    profile, trace = config.profile, None
+    if traces:
+        trace = launch.own(Trace(traces / "learner.json", profile.warmup, profile.steps))
+    updates, reports = Updates(plan, learner, monitor.timers, trace), None
+    if ranks.leads:
+        borrow = collector.evaluate if isinstance(collector, TakingTurns) else None
+        evaluator = Evaluator(config, spaces, borrow)
+        launch.callback(evaluator.close)
+        reports = Reports(plan, updates, replay.storage, monitor, evaluator, launch.stop)
+    return Trainer(plan, collector, limiter, replay, updates, monitor, snapshots, reports)
+
+
+def _begin_resuming(plan: Plan, checkpoint: Checkpoint) -> None:
+    Checkpoints(plan.path).set_aside_newer(checkpoint)
+    changes = ", ".join(differences(checkpoint.config, plan.config).values())
+    frames = checkpoint.content["counters"]["frames"]
+    log.info("Resuming at %s frames%s.", f"{frames:,}", changes and f", with {changes}")
+    if frames >= plan.config.frames:
+        log.info("The run has reached its frames; raise frames to train on.")
+
+
+def _introduce(plan: Plan, learner: Learner) -> None:
+    config, env, collector, probe = plan.config, plan.config.env, plan.config.collector, plan.probe
+    recipe = f"{config.recipe} {config.size or ''}".strip()
+    facts = {
+        "task": f"{env.name} from {env.obs}, action repeat {env.action_repeat}",
+        "instances": describe_instances(probe),
+        "renderer": probe.renderer,
+        "recipe": f"{recipe}, train ratio {config.train_ratio:g}",
+        "parameters": f"{sum(parameter.numel() for parameter in learner.parameters):,}",
+        "device": f"{plan.placement}, threads {torch.get_num_threads()}, ranks {plan.ranks.count}",
+        "collector": f"{collector.kind}, workers {collector.workers}, envs {collector.envs}",
+        "replay": plan.replay,
+        "disk": plan.disk,
+        "run_dir": plan.path,
+    }
+    print_summary(plan.spaces, facts)
+    for warning in probe.warnings if probe.spaces == plan.spaces else ():
+        log.warning("%s", warning)
+
+
+def _make_replay(plan: Plan) -> ReplayBuffer:
+    config, storage = plan.config, plan.replay.allocate(plan.path)
+    seed = config.seed + (plan.ranks.index << 32)
+    return ReplayBuffer(
+        storage, config.learner.window, config.replay.online, seed, config.learner.scale_rewards
+    )
+
+
+def _make_limiter(config: Config, ranks: int) -> Limiter:
+    rows_per_update = config.learner.batch_size * config.learner.length * ranks
+    if config.collector.realtime:
+        last_step = math.ceil(config.frames / config.env.action_repeat)
+        return RealTimeLimiter(config.train_ratio / rows_per_update, last_step, config.prefill)
+    # Two rounds of rollouts keep workers busy. Inline, running ahead would only age the weights.
+    rounds = 0 if config.collector.kind == "inline" else 2
+    lead = rounds * config.collector.rollout_length * config.collector.envs * ranks
+    return Limiter(config.train_ratio / rows_per_update, lead, config.prefill)
+
+
+def _make_monitor(
+    plan: Plan, launch: Launch, counters: Counters, directory: RunDirectory | None
+) -> Monitor:
+    if directory is None:
+        return Monitor(counters, launch.started_at, None, [], None)
+    config, sinks = plan.config, []
+    kept = plan.checkpoint.content["metrics_bytes"] if plan.checkpoint else 0
+    metrics = launch.own(MetricsFile(plan.path, kept))
+    if config.wandb.mode != "disabled":
+        sinks.append(launch.own_sink(open_wandb(config, plan.path, directory.id)))
+    if config.log.tensorboard:
+        sinks.append(launch.own_sink(open_tensorboard(plan.path, counters.frames)))
+    progress = launch.own(Progress(counters.frames, config.frames))
+    return Monitor(counters, launch.started_at, metrics, sinks, progress)

@@ -1,0 +1,73 @@
+"""Decides what a run will be. It may refuse, and it writes nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dreamer.collection.sizing import affordable, check_repeat, size_collection
+from dreamer.envs.probe import Probe, probe_environment
+from dreamer.errors import import_extra
+from dreamer.learning.compilation import resolve_mode
+from dreamer.learning.ranks import Ranks
+from dreamer.replay.budget import ReplayPlan, plan_replay
+from dreamer.runs.checkpoints import Checkpoint, Checkpoints
+from dreamer.runs.compatibility import check_resumable
+from dreamer.runs.wandb_sink import check_login
+from dreamer.settings.config import Config
+from dreamer.spaces import Spaces
+from dreamer.system.devices import Placement, choose_device, choose_placement
+from dreamer.training.room import check_room
+
+
+@dataclass(frozen=True)
+class Plan:
+    asked: Config
+    config: Config  # `asked`, with what it leaves open filled in.
+    path: Path
+    placement: Placement
+    ranks: Ranks
+    compile: str  # `config.compile`, or "false" where there is nothing to compile with.
+    probe: Probe
+    spaces: Spaces
+    checkpoint: Checkpoint | None  # To resume from.
+    replay: ReplayPlan
+    disk: str  # What saving takes, for people.
+
+
+def place(config: Config) -> Placement:
+    """The learner's device and precision, once every device that is named has been tried."""
+    placement = choose_placement(config.device, config.precision)
+    if config.collector.kind != "ray":  # Its workers may have other machines' devices.
+        for name in config.collector.devices:
+            choose_device(name, "collector.devices")
+    if placement.device.type == "cuda":
+        torch.cuda.set_device(placement.device)
+    return placement
+
+
+def make_plan(asked: Config, path: Path, placement: Placement, ranks: Ranks) -> Plan:
+    """Call on every rank. A run that is already in `path` has to be locked."""
+    mode = resolve_mode(asked.compile, placement.device)
+    checkpoint = ranks.share(Checkpoints(path).newest_intact() if ranks.leads else None)[0]
+    limits = asked.collector
+    probe = probe_environment(
+        asked.env, limits.handshake_timeout, limits.max_failures, hands_off=limits.realtime
+    )
+    probe = affordable(probe, asked, checkpoint.config if checkpoint else None)
+    config = size_collection(asked, probe, placement.device)
+    if checkpoint:
+        check_resumable(checkpoint, config, probe.spaces, ranks.count)
+    # A run goes on reading its environment as it began to.
+    spaces = checkpoint.spaces if checkpoint else probe.spaces
+    check_repeat(config, spaces)
+    if ranks.leads:
+        check_login(config.wandb)
+    if config.log.tensorboard:
+        import_extra("tensorboard", "tensorboard")
+    stored_rows = checkpoint.rows_per_stream if checkpoint else 0
+    replay = plan_replay(config, spaces, ranks.count, stored_rows)
+    disk = check_room(config, spaces, placement, replay, path)
+    return Plan(
+        asked, config, path, placement, ranks, mode, probe, spaces, checkpoint, replay, disk
+    )

@@ -1,0 +1,76 @@
+# @package _global_
+# DreamerV3 as danijar/dreamerv3 runs it at commit e3f0224. fast.yaml explains the keys.
+# `per_obs` picks the authors' preset for state or for pixels; `sized` scales a 1m width to `size`.
+recipe: v3
+size: ${per_obs:1m,200m}
+train_ratio: ${per_obs:1024,256}
+
+env: {action_repeat: 1, cheap_rendering: false}
+collector: {envs: 16}
+prefill: {steps: 2048, random: false, updates: 0}   # 16 streams then hold 16 x 64 windows
+replay: {capacity: 5_000_000, online: true}
+
+model:
+  layer: {activation: silu, norm: true, init: truncated}
+  rssm:
+    cell: block
+    recurrent: ${sized:512}
+    width: ${sized:64}
+    prior_layers: 2
+    latent: categorical
+    variables: 32
+    classes: ${sized:4}
+    deviation: sigmoid
+    min_std: 0.1
+  vector: {standardise: false, width: "${sized:64}", encoder_layers: 3, decoder_layers: 3}
+  image: {network: pooled, channels: "${sized:4}"}
+  reward: {layers: 1, width: "${sized:64}", output: twohot, unit: 1, init_scale: 0}
+  continuation: {enabled: true, layers: 1, width: "${sized:64}", includes_discount: true}
+  critic: {layers: 3, width: "${sized:64}", output: twohot, unit: 1, init_scale: 0}
+  actor:
+    layers: 3
+    width: ${sized:64}
+    squash: false
+    mean_bound: 1
+    deviation: sigmoid
+    min_std: 0.1
+    init_scale: 0.01
+    exploration_std: 0
+    evaluation: sample
+
+learner:
+  batch_size: 16
+  length: 64
+  context: state
+  scale_rewards: false
+  free_nats: 1
+  floor_after_mean: false
+  horizon: 15
+  imagine_every: 1
+  imagine_from_last: true
+  discount: 0.996996996996997   # 1 - 1/333
+  return_lambda: 0.95
+  value_includes_arrival: false
+  actor_gradient: reinforce
+  entropy: 3e-4
+  scale_returns: true
+  slow_critic_rate: 0.02
+  weights:
+    vector: 1
+    category: 1
+    image: 1
+    reward: 1
+    continuation: 1
+    dynamics: 1
+    representation: 0.1
+    actor: 1
+    critic: 1
+    replay_value: 0.3
+  optimiser:
+    rule: laprop
+    model_lr: 4e-5
+    actor_lr: ${.model_lr}
+    critic_lr: ${.model_lr}
+    epsilon: 1e-20
+    clip: 0.3
+    warmup: 1000

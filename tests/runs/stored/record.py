@@ -1,0 +1,104 @@
+"""Stores small runs, with what this version makes of them, for later versions to be held to.
+
+PYTHONPATH=CHECKOUT:tests python tests/runs/stored/record.py LABEL [RUN ...]
+
+Add archives when a release is made or the format changes. Never record one again.
+"""
+
+import json
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import dreamer
+
+SMALL = (
+    *(f"model.{part}.width=8" for part in ("rssm", "vector", "reward", "continuation", "critic")),
+    *("model.actor.width=8", "model.rssm.recurrent=8", "model.rssm.variables=4"),
+    *("model.image.channels=2", "learner.optimiser.warmup=0"),
+    *("learner.batch_size=4", "learner.length=4", "learner.horizon=3"),
+    *(f"learner.optimiser.{part}_lr=0.01" for part in ("model", "actor", "critic")),
+    *("train_ratio=8", "prefill.steps=16", "prefill.updates=null", "collector.envs=2"),
+    *("collector=inline", "eval.episodes=0", "eval.max_steps=20", "log.report_every_frames=0"),
+    *("compile=false", "precision=float32", "device=cpu", "threads=1", "wandb.mode=disabled"),
+)
+RUNS = {
+    "fast_state": ("env=cartpole", "frames=96"),
+    "fast_pixels": ("env=gym", "env.id=toy_envs:Slider-v0", "env.obs=pixels", "frames=32"),
+    "v3": ("env=gym", "env.id=toy_envs:Slider-v0", "recipe=v3", "frames=48"),
+    "v1": ("env=cartpole", "recipe=v1", "frames=96"),
+}
+
+
+def observations(spaces):
+    """Five steps of made-up values, for a checkpoint's `spaces` as JSON."""
+    generator = np.random.default_rng(0)
+    for _ in range(5):
+        values = {
+            "".join(f["path"]): (
+                generator.random(f["shape"]) * (255 if f["dtype"] == "uint8" else 2)
+            ).astype(f["dtype"])
+            for f in spaces["observations"]
+        }
+        yield values.get("", values)
+
+
+def next_update(learner, rows):
+    """How far an update moves each tensor, in rising order, so that their names do not matter."""
+    before = [tensor.clone() for tensor in learner.agent.parameters()]
+    window = learner.config.window
+    learner.update(
+        {key: column[: 4 * window].unflatten(0, (4, window)) for key, column in rows.items()},
+        learner.noise(1000),
+    )
+    pairs = zip(before, learner.agent.parameters(), strict=True)
+    return sorted((new.detach() - old).norm().item() for old, new in pairs)
+
+
+def stored_rows(run_dir):
+    from safetensors.torch import load_file
+
+    rows = {k: v for path in run_dir.glob("replay/*") for k, v in load_file(path).items()}
+    return {key: column for key, column in rows.items() if key not in ("stream", "serial")}
+
+
+def record(folder, name):
+    from dreamer.learning import learner
+    from dreamer.runs.checkpoints import load_newest
+
+    def command(*words):
+        words = [sys.executable, "-m", *words, f"run_dir={name}"]
+        return subprocess.check_output(words, cwd=folder, text=True)
+
+    overrides, run_dir = [*RUNS[name], *SMALL], folder / name
+    command("dreamer.train", *overrides)
+    played = command("dreamer.evaluate", "episodes=1", "video=false").splitlines()[-1]
+    saved, policy = load_newest(run_dir), dreamer.load_policy(run_dir)
+    config, placement = saved.config, learner.Placement(torch.device("cpu"))
+    restored = learner.Learner(config.model, config.learner, saved.spaces, placement)
+    restored.load_state_dict(saved.tensors())
+    expected = {
+        "overrides": overrides,
+        "actions": [policy(seen).tolist() for seen in observations(saved.content["spaces"])],
+        "returns": json.loads(played)["returns"],
+        "next_update": next_update(restored, stored_rows(run_dir)),
+    }
+    (run_dir / "expected.json").write_text(json.dumps(expected))
+    return run_dir
+
+
+def anonymous(entry):
+    return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+
+if __name__ == "__main__":
+    label, *names = sys.argv[1:]
+    for name in names or RUNS:
+        archive = Path(__file__).with_name(f"{label}-{name}.tar.xz")
+        with tempfile.TemporaryDirectory() as folder, tarfile.open(archive, "x:xz") as tar:
+            tar.add(record(Path(folder), name), ".", filter=anonymous)

@@ -1,0 +1,107 @@
+"""Runs and recipe files of earlier versions. stored/record.py says how they were made."""
+
+import dataclasses
+import json
+import shutil
+import tarfile
+
+import numpy as np
+import onnxruntime
+import pytest
+from runs.stored.record import next_update, observations, stored_rows
+from support import CPU, TESTS, assert_stored_rows_are_whole, resume, run_main
+
+import dreamer
+from dreamer import evaluate, export
+from dreamer.learning.learner import Learner
+from dreamer.runs.checkpoints import load_newest
+from dreamer.runs.curves import run_curves
+from dreamer.runs.metrics import read_metrics
+from dreamer.settings import upgrade
+from dreamer.system.devices import Placement
+from dreamer.training.run_settings import load_config
+
+STORED = TESTS / "runs/stored"
+RELEASED = [f"c3d9020-{name}" for name in ("fast_state", "fast_pixels", "v3", "v1")]
+EVERY = pytest.mark.parametrize("stored", [*RELEASED, "6460e23-fast_state"], indirect=True)
+
+
+@pytest.fixture
+def stored(request, tmp_path):
+    with tarfile.open(STORED / f"{request.param}.tar.xz") as archive:
+        archive.extractall(tmp_path / "run", filter="data")
+    return tmp_path / "run", json.loads((tmp_path / "run/expected.json").read_text())
+
+
+@EVERY
+def test_a_stored_run_acts_evaluates_and_learns_as_it_did(stored):
+    run_dir, expected = stored
+    saved, policy = load_newest(run_dir), dreamer.load_policy(run_dir)
+    actions = [policy(seen) for seen in observations(saved.content["spaces"])]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+    episodes = f"episodes={len(expected['returns'])}"
+    played = run_main(evaluate, f"run_dir={run_dir}", episodes, "video=false")
+    assert json.loads(played)["returns"] == pytest.approx(expected["returns"], rel=1e-4)
+    learner = Learner(saved.config.model, saved.config.learner, saved.spaces, Placement(CPU))
+    learner.load_state_dict(saved.tensors())
+    moved = next_update(learner, stored_rows(run_dir))
+    assert moved == pytest.approx(expected["next_update"], rel=0.02, abs=1e-6)
+
+
+@EVERY
+def test_a_stored_run_resumes_under_the_command_that_began_it(stored):
+    run_dir, expected = stored
+    before, frames = read_metrics(run_dir), load_newest(run_dir).config.frames
+    rows = resume(run_dir, *expected["overrides"], f"frames={2 * frames}")
+    assert rows[: len(before)] == before
+    assert rows[-1]["updates"] > before[-1]["updates"]
+    assert rows[-1]["replay/rows"] > before[-1]["replay/rows"] + frames / 4
+
+
+@pytest.mark.parametrize("stored", RELEASED, indirect=True)
+def test_a_stored_run_exports_the_actions_it_had(stored):
+    run_dir, expected = stored
+    run_main(export, f"run_dir={run_dir}")
+    session, actions = onnxruntime.InferenceSession(run_dir / "policy.onnx"), []
+    state = np.zeros((1, session.get_inputs()[-1].shape[1]), np.float32)
+    for seen in observations(load_newest(run_dir).content["spaces"]):
+        ports = {f"observation.{k}": v for k, v in seen.items()} if isinstance(seen, dict) else None
+        inputs = {port: value[None] for port, value in (ports or {"observation": seen}).items()}
+        action, state = session.run(None, inputs | {"state": state})
+        actions.append(action[0])
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-4)
+
+
+@pytest.mark.parametrize("stored", RELEASED, indirect=True)
+def test_a_copy_of_a_released_recipe_file_means_what_it_did(stored):
+    run_dir, expected = stored
+    then, now = load_newest(run_dir).config, load_config(expected["overrides"], [str(STORED)])
+    for section in ("size", "train_ratio", "model", "learner", "prefill", "replay"):
+        assert getattr(now, section) == getattr(then, section)
+    assert run_curves([run_dir], "frames", "loss/total")
+
+
+@pytest.mark.parametrize("stored", RELEASED[:1], indirect=True)
+def test_a_later_key_gets_the_old_behaviour_and_not_its_default(stored):
+    assert load_config().env.action_mask == "auto"
+    assert load_newest(stored[0]).config.env.action_mask is None
+    assert load_config([f"run_dir={stored[0]}"]).env.action_mask is None
+
+
+def test_upgrading_renames_tensors_and_leaves_the_present_alone(monkeypatch):
+    monkeypatch.setattr(upgrade, "RENAMED_TENSORS", {"a.b.": "a.c.b."})
+    config = dataclasses.asdict(load_config())
+    today = upgrade.upgrade({"config": config, "tensors": {"a.b.w": 1, "a.bb.w": 2}})
+    assert today == {"config": config, "tensors": {"a.c.b.w": 1, "a.bb.w": 2}}
+    assert upgrade.upgrade(today) == today
+
+
+def test_the_oldest_stored_run_keeps_every_row(tmp_path):
+    run_dir = shutil.copytree(STORED / "format_1", tmp_path / "run")
+    expected = json.loads((STORED / "format_1_actions.json").read_text())
+    policy = dreamer.load_policy(run_dir)
+    actions = [policy(np.float32([5, step, 0.5])).item() for step in range(3)]
+    assert actions == pytest.approx(expected, abs=1e-5)
+    held = assert_stored_rows_are_whole(run_dir)
+    resume(run_dir, "frames=300")
+    assert assert_stored_rows_are_whole(run_dir) > held
