@@ -9,8 +9,8 @@ import torch
 
 from dreamer.collection.stepper import Stepper
 from dreamer.learning.learner import Learner
-from dreamer.learning.objective import reward_unit
 from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_open_loop
+from dreamer.models.world import reward_unit
 from dreamer.records import allocate, row_layout
 from dreamer.runs.checkpoints import load_newest
 from dreamer.system.devices import Placement, configure_process
@@ -42,8 +42,10 @@ def diagnose(run_dir: str) -> str:
     rewards = windows(settings.window + settings.horizon + future)["reward"][:, 2:]
     real = rewards.unfold(1, future, 1) @ settings.discount ** torch.arange(future)
     metrics = learner.objective(windows(settings.window), learner.noise(0)).metrics
-    imagined = metrics["critic/imagined_return"] * reward_unit(learner.agent.reward_moments)
-    error = predict_open_loop(learner.agent, windows(OBSERVED_ROWS + PREDICTED_ROWS)).error
+    imagined = metrics["critic/imagined_return"] * reward_unit(learner.agent.world.reward_moments)
+    error = predict_open_loop(
+        learner.agent.world, windows(OBSERVED_ROWS + PREDICTED_ROWS)
+    ).errors.mean()
     saturation = metrics["actor/saturation"]
     figures = f"{imagined:.1f} | {real.mean():.1f} | {error:.2f} | {saturation:.0%}"
     return f"| {config.env.name} | {figures} |"

@@ -45,7 +45,11 @@ collector:
   cpus: 0                  # Ray: CPUs reserved per worker; with 0, one always finds a node
   realtime: false          # one device that sets the pace, and never waits for the learner
 
+model:
+  encoders: {}         # your own, by observation key: KEY: module:callable
+
 learner:
+  terms: {}            # your own losses: NAME: {factory: module:callable, weight: 1}
   rollout: loop        # has no effect; accepted so that older commands still run
   cuda_graph: true     # capture the whole update on a GPU
   max_skips: 10        # updates in a row that are not finite before giving up

@@ -49,7 +49,7 @@ class PolicyGraph(nn.Module):
             self.masks = [Field((), "excluded", (sum(spaces.action_classes),), "bool")]
             self.inputs["action_mask"] = self.masks[0]
         self.outputs = spaces.acted("vector") + spaces.acted("category")
-        self.state_sizes = [*controller.rssm.sizes, spaces.action_size]
+        self.state_sizes = [*controller.world.rssm.sizes, spaces.action_size]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *values, state = inputs
@@ -60,13 +60,11 @@ class PolicyGraph(nn.Module):
                 parts.setdefault(field.kind, []).append(_encode(field, value))
             if field in self.masks:
                 flags.append(value.float().reshape(-1, field.size))
-        embedding = self.controller.encoder(
-            {kind: torch.cat(part, -1) for kind, part in parts.items()}
-        )
+        observation = {kind: torch.cat(part, -1) for kind, part in parts.items()}
         h, z, action = state.split(self.state_sizes, -1)
         never = torch.zeros_like(h[:, 0], dtype=torch.bool)
-        posterior, _ = self.controller.rssm.observe(
-            State(h, z), action, embedding, never, torch.zeros_like(z)
+        posterior = self.controller.world.observe(
+            State(h, z), action, observation, never, torch.zeros_like(z)
         )
         actor, noise = self.controller.actor, torch.zeros_like(action)
         noise = actor.restrict(noise, torch.cat(flags, -1)) if flags else noise

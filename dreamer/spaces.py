@@ -20,6 +20,7 @@ FAR = (
 )
 
 Kind = Literal["vector", "category", "image", "excluded"]
+READ_KINDS: tuple[Kind, ...] = ("vector", "category", "image")
 KeyPath = tuple[str | int, ...]
 
 
@@ -56,6 +57,11 @@ class Field:
     def channels(self) -> int:
         return self.size // math.prod(self.height_width)
 
+    @property
+    def width(self) -> int:
+        """Its share of the last axis of the agent's array."""
+        return self.channels if self.kind == "image" else self.size
+
     def name(self, unnested: str = "observation") -> str:
         return ".".join(map(str, self.path)) if self.path else unnested
 
@@ -91,6 +97,12 @@ class Spaces:
 
     def observed(self, kind: Kind) -> list[Field]:
         return [field for field in self.observations if field.kind == kind]
+
+    def columns(self, field: Field) -> slice:
+        """Where an observed `field` lies on the last axis of the agent's array of its kind."""
+        fields = self.observed(field.kind)
+        start = sum(before.width for before in fields[: fields.index(field)])
+        return slice(start, start + field.width)
 
     def acted(self, kind: Kind) -> list[Field]:
         return [field for field in self.actions if field.kind == kind]

@@ -219,7 +219,7 @@ class Stepper:
         observation = {key: torch.from_numpy(column) for key, column in self._previous.items()}
         action = self.acting(observation, torch.from_numpy(rows["is_first"]), behaviour)
         h, z = self.acting.state
-        z = self.acting.controller.rssm.latent.pack(z)
+        z = self.acting.controller.world.rssm.latent.pack(z)
         for key, value in (("action", action), ("h", h), ("z", z)):
             rows[key][:] = value.cpu().numpy()
         checksum = rows["action"].sum(1) + rows["h"].sum(1) + rows["z"].sum(1)

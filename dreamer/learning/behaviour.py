@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dreamer.learning.world import Window
+from dreamer.learning.window import Window
 from dreamer.maths.returns import lambda_returns
 from dreamer.models.actor import Actor
 from dreamer.models.agent import Agent
@@ -26,8 +26,8 @@ class Predictions(NamedTuple):
     slow_value: Tensor
 
 
-class Appraisal(NamedTuple):
-    """Of the K imagined states per rollout that enter the losses, [K, N]."""
+class Scores(NamedTuple):
+    """Of the K imagined states per trajectory that enter the losses, [K, N]."""
 
     returns: Tensor
     value: Tensor
@@ -46,22 +46,19 @@ def imagine_step(
 
 def predict(agent: Agent, frozen: Agent, config: LearnerConfig, features: Tensor) -> Predictions:
     """[N, F] -> [N, ...]"""
-    if frozen.continuation is None:
-        continuation = torch.full_like(features[:, 0], config.discount)
-    else:
-        logit = frozen.continuation(features)
-        continuation = frozen.continuation.discounted(logit, config.discount)
+    world = frozen.world
+    continuation = world.continuation(world.rssm.split(features), config.discount)
     output = agent.critic(features.detach())
     value = frozen.critic.mean(
         frozen.critic(features) if features.requires_grad else output.detach()
     )
     slow_value = _slow_value(agent, features) if config.slow_critic_rate else value.detach()
-    reward = frozen.reward.mean(frozen.reward(features))
+    reward = world.reward_head.mean(world.reward_head(features))
     return Predictions(reward, continuation, value, output, slow_value)
 
 
-def appraise(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Appraisal:
-    """Score rollouts from the predictions [K + 1, N, ...] at their states."""
+def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scores:
+    """Score trajectories from the predictions [K + 1, N, ...] at their states."""
     reward, continuation, value, output, slow_value = predictions
     if config.value_includes_arrival:
         paid = slice(None, -1)
@@ -73,7 +70,7 @@ def appraise(agent: Agent, config: LearnerConfig, predictions: Predictions) -> A
         weight = continuation[:-1].detach().cumprod(0)
     returns = lambda_returns(reward[paid], continuation[paid], value[1:], config.return_lambda)
     fit = critic_fit(agent, config, output[:-1], returns, slow_value[:-1])
-    return Appraisal(returns, value[:-1].detach(), weight, (weight * fit).mean(0))
+    return Scores(returns, value[:-1].detach(), weight, (weight * fit).mean(0))
 
 
 def critic_fit(
@@ -89,13 +86,13 @@ def _slow_value(agent: Agent, features: Tensor) -> Tensor:
 
 
 def actor_loss(
-    config: LearnerConfig, appraisal: Appraisal, log_prob: Tensor, entropy: Tensor, scale: Tensor
+    config: LearnerConfig, scores: Scores, log_prob: Tensor, entropy: Tensor, scale: Tensor
 ) -> Tensor:
     """[N], from `log_prob` and `entropy` [H, N].
 
     Reparameterised actions get their gradient through the returns, all others through `log_prob`.
     """
-    returns, value, weight, _ = appraisal
+    returns, value, weight, _ = scores
     counted = slice(-len(returns), None)
     gain = (
         log_prob[counted] * ((returns - value) / scale).detach() + config.entropy * entropy[counted]

@@ -62,10 +62,10 @@ def _abandon(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         graph.capture_end()
     with suppress(RuntimeError, AttributeError):  # Some versions have done this already.
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-    sound = torch.cuda.CUDAGraph()
-    sound.capture_begin(capture_error_mode="thread_local")
+    fresh = torch.cuda.CUDAGraph()
+    fresh.capture_begin(capture_error_mode="thread_local")
     torch.zeros(1, device="cuda")
-    sound.capture_end()
+    fresh.capture_end()
 
 
 def captured_update(

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from dreamer.learning.rollouts import Rollout, loop
+from dreamer.learning.recurrence import Recurrence, loop
 from dreamer.maths.fusion.functions import FusedRecurrence
 from dreamer.maths.fusion.optimiser import FusedStep
 from dreamer.maths.optimiser import Optimiser
@@ -29,7 +29,7 @@ class Execution(Protocol):
     def rowwise(self, function: Function, *parts: Any) -> Function:
         """A stage over tensors [N, ...] that treats each of the N rows on its own."""
 
-    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout: ...
+    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Recurrence: ...
 
     def differentiation(self, optimisers: Sequence[Optimiser]) -> Callable[[Tensor], None]:
         """A function that leaves a loss's gradient in `optimisers`."""
@@ -49,7 +49,7 @@ class Plain:
     def rowwise(self, function: Function, *parts: Any) -> Function:
         return self.stage(function, *parts)
 
-    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout:
+    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Recurrence:
         views: list[Any] = []
         layers: list[Deferred] = []
         for part in parts:
@@ -87,7 +87,7 @@ class Fused:
     def rowwise(self, function: Function, *parts: Any) -> Function:
         return fused_rowwise(function, parts, self._threads)
 
-    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout:
+    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Recurrence:
         step, constants = self.stage(step, *parts), constants_of(parts)
         if constants is None:
             return partial(loop, step)
@@ -125,13 +125,13 @@ class Compiled(Plain):
     def stage(self, function: Function, *parts: Any) -> Function:
         return partial(self._compile(function), *parts)
 
-    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Rollout:
-        rollout = super().recurrence(step, *parts, carries_gradient=carries_gradient)
+    def recurrence(self, step: Function, *parts: Any, carries_gradient: bool) -> Recurrence:
+        recurrence = super().recurrence(step, *parts, carries_gradient=carries_gradient)
 
         def from_features_like_later_ones(features: Tensor, inputs: tuple[Tensor, ...]) -> Any:
             """Otherwise the step would compile twice."""
             features = features.detach().clone(memory_format=torch.contiguous_format)
-            return rollout(features.requires_grad_(carries_gradient), inputs)
+            return recurrence(features.requires_grad_(carries_gradient), inputs)
 
         return from_features_like_later_ones
 

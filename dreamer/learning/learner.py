@@ -12,6 +12,7 @@ from dreamer.learning.objective import Noise, Objective, Outcome
 from dreamer.learning.ranks import Ranks
 from dreamer.maths.optimiser import Optimiser
 from dreamer.models.agent import Agent
+from dreamer.models.user_parts import user_parts
 from dreamer.records import allocate, row_layout
 from dreamer.settings.config import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
@@ -26,6 +27,8 @@ class Update(NamedTuple):
 
 
 class Learner:
+    """Owns the agent and its three optimisers, and takes one step on all of them at a time."""
+
     def __init__(
         self,
         model: ModelConfig,
@@ -38,7 +41,7 @@ class Learner:
         self.model, self.config, self.spaces, self.placement = model, config, spaces, placement
         self.ranks, device = ranks or Ranks(), placement.device
         torch.manual_seed(seed)
-        self.agent = agent = Agent(model, spaces, device)
+        self.agent = agent = Agent(model, config, spaces, device)
         for tensor in agent.state_dict().values():
             self.ranks.copy_from_leader_(tensor)
         rates = config.optimiser
@@ -51,6 +54,9 @@ class Learner:
         self._critics = (list(agent.slow_critic.parameters()), list(agent.critic.parameters()))
         self.skips = torch.zeros((), dtype=torch.int64, device=device)
         self.skips_in_a_row = torch.zeros_like(self.skips)
+        self._user_parts = user_parts(agent)
+        # Such as BatchNorm's, which change in the forward pass, and must not in a skipped update.
+        self._user_buffers = [buffer for part in self._user_parts for buffer in part.buffers()]
         self._seed = seed
         self._generator = torch.Generator(device if device.type == "cuda" else "cpu")
         self.execute_with(Plain(placement))
@@ -67,11 +73,15 @@ class Learner:
     def noise(self, update: int) -> Noise:
         """The noise of the run's `update`-th update. It resumes on any device, having no state."""
         seeds = np.random.SeedSequence([self._seed, self.ranks.index, update])
-        self._generator.manual_seed(int(seeds.generate_state(1)[0]))
+        own_seed, global_seed = seeds.generate_state(2).tolist()
+        self._generator.manual_seed(own_seed)
+        if self._user_parts:  # Dropout takes no generator.
+            torch.manual_seed(global_seed)
         return self.objective.noise(self.config.batch_size, self._generator)
 
     def update(self, batch: Mapping[str, Tensor], noise: Noise) -> Update:
         """One step on rows [B, window, ...]. If anything is not finite, nothing changes."""
+        before = [buffer.clone() for buffer in self._user_buffers]
         outcome = self.backward(batch, noise)
         with span("optimise"), torch.no_grad():
             total = outcome.total.clone()
@@ -79,8 +89,10 @@ class Learner:
             norms = {f"gradient_norm/{name}": each.clip() for name, each in self.optimisers.items()}
             statistics = (value.sum() for value in outcome.statistics.values())
             checked = [total, *norms.values(), *statistics]
-            sound = torch.stack(checked).isfinite().all()
-            self._apply(outcome, sound)
+            finite = torch.stack(checked).isfinite().all()
+            self._apply(outcome, finite)
+            for buffer, old in zip(self._user_buffers, before, strict=True):
+                buffer.copy_(torch.where(finite, buffer, old))
         return Update(outcome.latents, outcome.metrics | norms, self.skips_in_a_row)
 
     def backward(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
@@ -98,14 +110,16 @@ class Learner:
             row_layout(self.spaces, self.model.rssm), (config.batch_size, config.window)
         )
         self.objective.gather = Ranks().gather  # The other ranks compile when it suits them.
+        blank = {str(key): value.to(device) for key, value in rows.items()}
+        before = [buffer.clone() for buffer in self._user_buffers]
         try:
-            self.backward(
-                {str(key): value.to(device) for key, value in rows.items()}, self.noise(0)
-            )
+            self.backward(blank, self.noise(0))
             for step in self._steps:
                 step(torch.zeros((), dtype=torch.bool, device=device))
         finally:
             self.objective.gather = self.ranks.gather
+            for buffer, old in zip(self._user_buffers, before, strict=True):
+                buffer.copy_(old)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Live tensors."""
@@ -118,15 +132,15 @@ class Learner:
         for key, live in self.state_dict().items():
             live.copy_(tensors[key])
 
-    def _apply(self, outcome: Outcome, sound: Tensor) -> None:
+    def _apply(self, outcome: Outcome, finite: Tensor) -> None:
         for step in self._steps:
-            step(sound)
+            step(finite)
         for name, value in outcome.statistics.items():
             buffer = self.agent.get_buffer(name)
-            buffer.copy_(torch.where(sound, value, buffer))
+            buffer.copy_(torch.where(finite, value, buffer))
         if self.config.slow_critic_rate:
-            rate = self.config.slow_critic_rate * sound
+            rate = self.config.slow_critic_rate * finite
             for slow, current in zip(*self._critics, strict=True):
                 slow.lerp_(current, rate)
-        self.skips += ~sound
-        self.skips_in_a_row.copy_((self.skips_in_a_row + 1) * ~sound)
+        self.skips += ~finite
+        self.skips_in_a_row.copy_((self.skips_in_a_row + 1) * ~finite)

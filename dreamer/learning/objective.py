@@ -5,22 +5,29 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from dreamer.learning import behaviour, world
+from dreamer.learning import behaviour
 from dreamer.learning.execution import Execution
+from dreamer.learning.window import Window, read_window
 from dreamer.maths.returns import return_scale, updated_return_range
 from dreamer.maths.transforms import typical, updated_moments
 from dreamer.models.agent import Agent
+from dreamer.models.rssm import RSSM
+from dreamer.models.terms import Steps
 from dreamer.models.views import detached
+from dreamer.models.world import WorldModel, reward_unit
 from dreamer.settings.config import LearnerConfig
 from dreamer.system.profiling import span
 
 MOMENTS_RATE = 0.002
 SATURATED = 0.99
 
+Named = dict[str, Tensor]
+
 
 class Noise(NamedTuple):
-    """For T rows of B windows, S of which rows start a rollout of H steps."""
+    """For T rows of B windows, S of which rows start an imagined trajectory of H steps."""
 
     posterior: Tensor  # [T, B, Z]
     action: Tensor  # [H, S, B, A]
@@ -55,20 +62,20 @@ class Objective:
         self.starts = slice((last - 1) % config.imagine_every, last, config.imagine_every)
 
         frozen = detached(agent)
-        self.observe = execution.recurrence(world.observe_step, agent.rssm, carries_gradient=True)
+        self.observe = execution.recurrence(observe_step, agent.world.rssm, carries_gradient=True)
         self.imagine = execution.recurrence(
             behaviour.imagine_step,
-            *(frozen.rssm, agent.actor, self.through_dynamics),
+            *(frozen.world.rssm, agent.actor, self.through_dynamics),
             carries_gradient=self.through_dynamics,
         )
-        self.embed = execution.rowwise(world.embed, agent)
-        self.world_losses = execution.rowwise(world.world_losses, agent, config)
+        self.embed = execution.rowwise(embed, agent.world)
+        self.term_losses = execution.rowwise(term_losses, agent)
         self.predict = execution.rowwise(behaviour.predict, agent, frozen, config)
-        self.appraise = execution.stage(behaviour.appraise, agent, config)
+        self.score = execution.stage(behaviour.score, agent, config)
         self.replay_value_loss = execution.stage(behaviour.replay_value_loss, agent, config)
 
     def noise(self, batch_size: int, generator: torch.Generator) -> Noise:
-        config, latent = self.config, self.agent.rssm.latent
+        config, latent = self.config, self.agent.world.rssm.latent
         imagined = (config.horizon, len(range(config.length)[self.starts]), batch_size)
         return Noise(
             latent.noise((config.length, batch_size), generator),
@@ -78,85 +85,113 @@ class Objective:
 
     def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
         """`batch` holds rows [B, config.window, ...]."""
-        agent, config = self.agent, self.config
-        window, statistics = self._standardised(world.read_window(agent.rssm, batch, config))
+        rssm = self.agent.world.rssm
+        window, statistics = self._standardised(read_window(rssm, batch, self.config))
         with span("observe"):
-            embedding = self.embed(window.observation).unflatten(0, window.reward.shape)
-            features, posterior = self.observe(
-                window.start.features(),
-                (window.last_action, embedding, window.is_first, noise.posterior),
-            )
-            losses, kl = self._world_losses(window, features, posterior)
+            features, losses, metrics = self._observe(window, noise)
         with span("imagine"):
-            start = features[self.starts].detach().flatten(0, 1)
-            imagined, action, log_prob, entropy = self.imagine(
-                start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))
-            )
-            appraisal = self._appraise(start, imagined)
+            losses |= self._imagine(window, features, noise, statistics, metrics)
+        means = {name: loss.mean() for name, loss in losses.items()}
+        weights = self.agent.loss_weights
+        total = torch.stack([weights[name] * mean for name, mean in means.items()]).sum()
+        metrics |= {f"loss/{name}": x.detach() for name, x in (means | {"total": total}).items()}
+        h, z = rssm.split(features.detach().transpose(0, 1))
+        return Outcome(total, losses, {"h": h, "z": rssm.latent.pack(z)}, statistics, metrics)
 
-        returns, by_window = appraisal.returns.detach(), (-1, features.shape[1])
+    def _observe(self, window: Window, noise: Noise) -> tuple[Tensor, Named, Named]:
+        """The posterior features [T, B, F], the losses of the world model's terms, and metrics."""
+        agent, config, shape = self.agent, self.config, window.reward.shape
+        embedding = self.embed(window.observation)
+        features, posterior = self.observe(
+            window.start.features(),
+            (window.last_action, embedding.unflatten(0, shape), window.is_first, noise.posterior),
+        )
+        steps = Steps(
+            *(features.flatten(0, 1), posterior.flatten(0, 1), embedding, window.observation),
+            *(window.last_action.flatten(0, 1), window.reward.flatten()),
+            *(window.is_first.flatten(), window.is_terminal.flatten()),
+        )
+        losses = {name: loss.view(shape) for name, loss in self.term_losses(steps).items()}
+        metrics = {}
+        for name in losses.keys() & {"dynamics", "representation"}:
+            kl, metrics["model/kl"] = losses[name], losses[name].detach().mean()
+            kl = kl.mean().expand_as(kl) if config.floor_after_mean else kl
+            losses[name] = kl.clamp(min=config.free_nats)
+        if agent.user_terms:
+            steps = tree_map(lambda rows: rows.unflatten(0, shape), steps)
+            losses |= {name: term(agent.world, steps) for name, term in agent.user_terms.items()}
+        return features, losses, metrics
+
+    def _imagine(
+        self, window: Window, features: Tensor, noise: Noise, statistics: Named, metrics: Named
+    ) -> Named:
+        """The actor's and the critic's losses. Adds to `statistics` and `metrics`."""
+        agent, config, by_window = self.agent, self.config, (-1, features.shape[1])
+        start = features[self.starts].detach().flatten(0, 1)
+        imagined, action, log_prob, entropy = self.imagine(
+            start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))
+        )
+        scores = self._score(start, imagined)
+        returns = scores.returns.detach()
         scale = torch.ones_like(returns[0, 0])
         if config.scale_returns:
             low_high = updated_return_range(agent.return_range, self.gather(returns))
             statistics["return_range"], scale = low_high, return_scale(low_high)
-        actor_loss = behaviour.actor_loss(config, appraisal, log_prob, entropy, scale)
-        losses["actor"] = actor_loss.view(by_window)
-        losses["critic"] = appraisal.critic_loss.view(by_window)
+        actor_loss = behaviour.actor_loss(config, scores, log_prob, entropy, scale)
+        losses = {"actor": actor_loss.view(by_window), "critic": scores.critic_loss.view(by_window)}
         if config.weights.replay_value:
             targets = behaviour.replay_returns(config, window, returns[0].view(by_window))
             losses["replay_value"] = self.replay_value_loss(features, targets, window.is_last)
-
-        means = {name: loss.mean() for name, loss in losses.items()}
-        total = torch.stack([getattr(config.weights, name) * means[name] for name in means]).sum()
-        h, z = agent.rssm.split(features.detach().transpose(0, 1))
-        metrics = {f"loss/{name}": mean.detach() for name, mean in means.items()} | {
-            "loss/total": total.detach(),
-            "model/kl": kl.mean(),
+        metrics |= {
             "actor/entropy": entropy.detach().mean(),
             "actor/saturation": (action.abs() > SATURATED).float().mean(),
             "critic/imagined_return": returns.mean(),
             "critic/return_scale": scale,
         }
-        return Outcome(total, losses, {"h": h, "z": agent.rssm.latent.pack(z)}, statistics, metrics)
+        return losses
 
-    def _world_losses(
-        self, window: world.Window, features: Tensor, posterior: Tensor
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """Losses [T, B], and the KL before its floor."""
-        per_row = self.world_losses(
-            *(features.flatten(0, 1), posterior.flatten(0, 1), window.observation),
-            *(window.reward.flatten(), window.is_terminal.flatten()),
-        )
-        kl = per_row["dynamics"].detach()
-        for name in ("dynamics", "representation"):
-            per_row[name] = world.floored(self.config, per_row[name])
-        return {name: loss.view_as(window.reward) for name, loss in per_row.items()}, kl
-
-    def _appraise(self, start: Tensor, imagined: Tensor) -> behaviour.Appraisal:
+    def _score(self, start: Tensor, imagined: Tensor) -> behaviour.Scores:
         """Score the features [H, N, F] that were imagined from `start` [N, F]."""
         # With `value_includes_arrival` the start enters no loss.
         if not self.config.value_includes_arrival:
             imagined = torch.cat([start[None], imagined])
         per_row = self.predict(imagined.flatten(0, 1))
-        return self.appraise(per_row._make(x.unflatten(0, imagined.shape[:2]) for x in per_row))
+        return self.score(per_row._make(x.unflatten(0, imagined.shape[:2]) for x in per_row))
 
-    def _standardised(self, window: world.Window) -> tuple[world.Window, dict[str, Tensor]]:
+    def _standardised(self, window: Window) -> tuple[Window, dict[str, Tensor]]:
         """The window with rewards in the agent's unit, and the moments after seeing it."""
         agent, statistics = self.agent, {}
         if self.standardise and "vector" in window.observation:
             vectors = self.gather(window.observation["vector"])
-            statistics["encoder.moments"] = updated_moments(
-                agent.encoder.moments, vectors, MOMENTS_RATE, typical(vectors)
+            statistics["world.encoder.moments"] = updated_moments(
+                agent.world.encoder.moments, vectors, MOMENTS_RATE, typical(vectors)
             )
         if self.config.scale_rewards:
             # Updated before use, so that the first reward after a long drought is not huge.
             rewards = self.gather(window.reward.view(-1, 1))
-            moments = updated_moments(agent.reward_moments, rewards, MOMENTS_RATE)
-            statistics["reward_moments"] = moments
+            moments = updated_moments(agent.world.reward_moments, rewards, MOMENTS_RATE)
+            statistics["world.reward_moments"] = moments
             window = window._replace(reward=window.reward / reward_unit(moments))
         return window, statistics
 
 
-def reward_unit(moments: Tensor) -> Tensor:
-    """The root mean square of rewards; 1 if they are not scaled."""
-    return (moments[1, 0] + moments[0, 0] ** 2).sqrt().clamp(min=1e-8)
+def embed(world: WorldModel, observation: dict[str, Tensor]) -> Tensor:
+    return world.encoder(observation)
+
+
+def observe_step(
+    rssm: RSSM, features: Tensor, inputs: tuple[Tensor, ...]
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Features [B, F] and the arguments of `RSSM.observe` -> new features, posterior stats."""
+    state, stats = rssm.observe(rssm.split(features), *inputs)
+    return state.features(), (stats,)
+
+
+def term_losses(agent: Agent, steps: Steps) -> dict[str, Tensor]:
+    """Unweighted losses [N] of rows [N, ...]."""
+    losses: dict[str, Tensor] = {}
+    for term in agent.terms.values():
+        losses |= term(agent.world, steps)
+    if "mask" in steps.observation:
+        losses["mask"] = agent.actor.mask_loss(steps.features, steps.observation["mask"])
+    return losses

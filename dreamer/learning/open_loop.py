@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamer.models.agent import Agent
+from dreamer.models.user_parts import evaluating
+from dreamer.models.world import WorldModel
 from dreamer.records import OBSERVATION_KEYS
 
 OBSERVED_ROWS = 5
@@ -19,47 +20,37 @@ class OpenLoop(NamedTuple):
 
     truth: dict[str, np.ndarray]
     prediction: dict[str, np.ndarray]
-    error: float  # Mean square over the predicted rows, in the decoder's units.
+    errors: np.ndarray  # [predicted rows]: the mean square, in the decoder's units.
 
 
 @torch.no_grad()
-def predict_open_loop(agent: Agent, batch: Mapping[str, Tensor]) -> OpenLoop:
+def predict_open_loop(world: WorldModel, batch: Mapping[str, Tensor]) -> OpenLoop:
     """Observe the first rows of `batch` [B, T, ...], then imagine the rest, without noise."""
-    rssm, device = agent.rssm, agent.return_range.device
-    rows = {key: value.to(device).transpose(0, 1) for key, value in batch.items()}
-    shape = rows["reward"].shape
-    observation = {key: rows[key].flatten(0, 1) for key in OBSERVATION_KEYS if key in rows}
-    embedding = agent.encoder(observation).unflatten(0, shape)
-    state = rssm.initial(shape[1])
-    noise, features = torch.zeros_like(state.z), []
-    for t in range(shape[0]):
-        action = rows["action"][t - 1]
-        if t < OBSERVED_ROWS:
-            state, _ = rssm.observe(
-                state, action, embedding[t], rows["is_first"][t] | (t == 0), noise
-            )
-        else:
-            state = rssm.imagine(state, action, noise)
-        features.append(state.features())
+    rows = {key: value.to(world.reward_moments.device) for key, value in batch.items()}
+    shape, states = rows["reward"].shape, []
+    state = world.initial(shape[0])
+    noise = torch.zeros_like(state.z)
+    with evaluating(world):
+        for t in range(shape[1]):
+            action = rows["action"][:, t - 1]
+            if t < OBSERVED_ROWS:
+                seen = {key: rows[key][:, t] for key in OBSERVATION_KEYS if key in rows}
+                state = world.observe(state, action, seen, rows["is_first"][:, t] | (t == 0), noise)
+            else:
+                state = world.imagine(state, action, noise)
+            states.append(state.features())
 
-    targets, predictions = (
-        agent.encoder.targets(observation),
-        agent.decoder(rssm.split(torch.cat(features))),
+    predicted = world.decode(world.rssm.split(torch.stack(states, 1).flatten(0, 1)))
+    predicted = {key: value.unflatten(0, shape) for key, value in predicted.items()}
+    truth = world.encoder.targets({key: rows[key] for key in predicted})
+    guess = predicted.copy()
+    if "vector" in truth:
+        guess |= world.encoder.targets({"vector": predicted["vector"]})
+    errors = [(guess[key] - truth[key]).square().flatten(2).mean((0, 2)) for key in truth]
+    if "vector" in truth:
+        truth["vector"] = world.encoder.raw_vector(truth["vector"])
+    return OpenLoop(
+        {key: value.cpu().numpy() for key, value in truth.items()},
+        {key: value.cpu().numpy() for key, value in predicted.items()},
+        torch.stack(errors).mean(0)[OBSERVED_ROWS:].cpu().numpy(),
     )
-    if "category" in predictions:
-        logits = predictions["category"].split(agent.decoder.classes, -1)
-        predictions["category"] = torch.cat([part.softmax(-1) for part in logits], -1)
-    errors = [
-        (predictions[key] - targets[key])[OBSERVED_ROWS * shape[1] :].square().mean()
-        for key in targets
-    ]
-
-    def for_people(values: dict[str, Tensor]) -> dict[str, np.ndarray]:
-        if "vector" in values:
-            values = values | {"vector": agent.encoder.raw_vector(values["vector"])}
-        return {
-            key: value.unflatten(0, shape).transpose(0, 1).cpu().numpy()
-            for key, value in values.items()
-        }
-
-    return OpenLoop(for_people(targets), for_people(predictions), float(torch.stack(errors).mean()))

@@ -40,7 +40,7 @@ class Optimiser:
         self._matrices = [each.flatten(1) for each in self._changes if self.orthogonalises(each)]
 
     def orthogonalises(self, parameter: Tensor) -> bool:
-        side = min(len(parameter), parameter[0].numel())
+        side = min(len(parameter), parameter[0].numel()) if parameter.ndim > 1 else 1
         return self.config.rule == "muon" and side >= MUON_MIN_SIDE
 
     @torch.no_grad()

@@ -29,8 +29,8 @@ def decide(
     *observation: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The state after an observation with these `keys`, and an action there. All are [N, ...]."""
-    embedding = controller.encoder(dict(zip(keys, observation, strict=True)))
-    state, _ = controller.rssm.observe(State(h, z), last_action, embedding, is_first, latent_noise)
+    seen = dict(zip(keys, observation, strict=True))
+    state = controller.world.observe(State(h, z), last_action, seen, is_first, latent_noise)
     return *state, controller.actor.sample(state.features(), action_noise)
 
 
@@ -47,7 +47,7 @@ class Acting:
                 else partial(decide, controller, keys)
             )
         )
-        self.state = controller.rssm.initial(batch_size)
+        self.state = controller.world.initial(batch_size)
         self.device = self.state.h.device
         self._action = self.state.h.new_zeros(batch_size, controller.actor.size)
         self._generator = torch.Generator(self.device).manual_seed(seed)
@@ -57,7 +57,7 @@ class Acting:
         self, observation: Mapping[str, Tensor], is_first: Tensor, behaviour: Behaviour
     ) -> Tensor:
         """Observations [N, ...] and reset flags [N] -> actions [N, A]. Updates `state`."""
-        rssm, actor = self.controller.rssm, self.controller.actor
+        rssm, actor = self.controller.world.rssm, self.controller.actor
         batch, generator = (len(is_first),), self._generator
         if behaviour in ("mode", "constant"):
             action_noise = torch.zeros_like(self._action)
@@ -66,7 +66,7 @@ class Acting:
         if (mask := observation.get("mask")) is not None:
             action_noise = actor.restrict(action_noise, mask := mask.to(self.device))
         if behaviour in ("random", "constant"):
-            self._action = actor.blind(action_noise)
+            self._action = actor.uniform(action_noise)
             return self._action
 
         noise = (

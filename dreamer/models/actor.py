@@ -106,7 +106,7 @@ class Actor(nn.Module):
         values = noisy.sample(normal_noise(tuple(values.shape), generator)).clamp(-1, 1)
         return torch.cat([values, choices], -1)
 
-    def blind(self, noise: Tensor) -> Tensor:
+    def uniform(self, noise: Tensor) -> Tensor:
         """A uniformly random action from noise [N, A]; from zero noise, the middle action."""
         normal, *gumbels = noise.split([self.continuous, *self.classes], -1)
         choices = [one_hot(gumbel.argmax(-1), gumbel.shape[-1]) for gumbel in gumbels]

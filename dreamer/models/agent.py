@@ -1,13 +1,16 @@
 """The networks put together: a controller that acts, and an agent that can also learn."""
 
+import dataclasses
+
 import torch
 from torch import Tensor, nn
 
 from dreamer.models.actor import Actor
-from dreamer.models.heads import ContinuationHead, make_head
-from dreamer.models.observations import Decoder, Encoder, unit_moments
-from dreamer.models.rssm import RSSM
-from dreamer.settings.config import ModelConfig
+from dreamer.models.heads import make_head
+from dreamer.models.terms import build_terms
+from dreamer.models.user_parts import build_user_terms
+from dreamer.models.world import StateEstimator, WorldModel
+from dreamer.settings.config import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 
 
@@ -17,17 +20,13 @@ class Controller(nn.Module):
     def __init__(self, config: ModelConfig, spaces: Spaces, device: torch.device) -> None:
         super().__init__()
         with device:
-            self.encoder = Encoder(config, spaces)
-            self.rssm = RSSM(
-                config.layer, config.rssm, spaces.action_size, self.encoder.outputs, device
-            )
-            self.actor = Actor(config.layer, config.actor, self.rssm.feature_size, spaces)
-        self._acting_keys = list(self.state_dict())
+            self.world = StateEstimator(config, spaces)
+            self.actor = Actor(config.layer, config.actor, self.world.rssm.feature_size, spaces)
+        self.eval()
 
     def acting_tensors(self) -> list[Tensor]:
         """Live views of all that acting depends on, in a fixed order."""
-        tensors = self.state_dict()
-        return [tensors[key].view(-1) for key in self._acting_keys]
+        return _acting_tensors(self.world, self.actor)
 
     def load_flat(self, weights: Tensor) -> None:
         """Take a concatenation of `acting_tensors`."""
@@ -37,25 +36,38 @@ class Controller(nn.Module):
         )
 
 
-class Agent(Controller):
-    reward_moments: Tensor  # [3, 1]
+class Agent(nn.Module):
+    """A world model with the terms that train it, and an actor and a critic that learn in it."""
+
     return_range: Tensor  # [2]: moving 5th and 95th percentiles of imagined returns
 
-    def __init__(self, config: ModelConfig, spaces: Spaces, device: torch.device) -> None:
-        super().__init__(config, spaces, device)
-        style, features = config.layer, self.rssm.feature_size
+    def __init__(
+        self, config: ModelConfig, learner: LearnerConfig, spaces: Spaces, device: torch.device
+    ) -> None:
+        super().__init__()
         with device:
-            self.decoder = Decoder(config, spaces, self.rssm.sizes)
-            self.reward = make_head(style, config.reward, features)
-            self.continuation = None
-            if config.continuation.enabled:
-                self.continuation = ContinuationHead(style, config.continuation, features)
+            self.world = WorldModel(config, spaces)
+            style, features = config.layer, self.world.rssm.feature_size
+            self.actor = Actor(style, config.actor, features, spaces)
             self.critic = make_head(style, config.critic, features)
             self.slow_critic = make_head(style, config.critic, features).requires_grad_(False)
             self.slow_critic.load_state_dict(self.critic.state_dict())
-            self.register_buffer("reward_moments", unit_moments(1))
+            self.terms = build_terms(config, learner, self.world)
+            self.user_terms = build_user_terms(learner.terms, self.world, spaces)
             self.register_buffer("return_range", torch.zeros(2))
+        # Which choices are legal is predicted like any other discrete observation.
+        self.loss_weights = dataclasses.asdict(learner.weights) | {"mask": learner.weights.category}
+        self.loss_weights |= {name: term.weight for name, term in learner.terms.items()}
+
+    def acting_tensors(self) -> list[Tensor]:
+        """What `Controller.load_flat` takes, once concatenated."""
+        return _acting_tensors(self.world, self.actor)
 
     def world_parameters(self) -> list[nn.Parameter]:
-        parts = (self.encoder, self.rssm, self.decoder, self.reward, self.continuation)
-        return [p for part in parts if part is not None for p in part.parameters()]
+        parts = nn.ModuleList([self.world, self.terms, self.user_terms])
+        return [parameter for parameter in parts.parameters() if parameter.requires_grad]
+
+
+def _acting_tensors(world: StateEstimator, actor: Actor) -> list[Tensor]:
+    parts = (world.encoder, world.rssm, actor)
+    return [tensor.view(-1) for part in parts for tensor in part.state_dict().values()]

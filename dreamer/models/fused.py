@@ -1,7 +1,7 @@
 """Views of networks whose row-wise blocks run in the CPU kernels."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from dreamer.maths.fusion.functions import FusedFunction
 from dreamer.models.heads import ContinuationHead, GaussianHead, TwoHotHead
 from dreamer.models.layers import MLP, Activation
 from dreamer.models.rssm import RSSM
+from dreamer.models.user_parts import UserPart
 from dreamer.models.views import M, view_of
 
 Function = Callable[..., Any]
@@ -23,12 +24,20 @@ def constants_of(parts: Iterable[Any]) -> list[Tensor] | None:
 
     A trace stands for every later call, which is only known to be right for our own modules.
     """
-    modules = [module for part in parts if isinstance(part, nn.Module) for module in part.modules()]
+    modules = [module for part in parts if isinstance(part, nn.Module) for module in _within(part)]
     for module in modules:
         ours = type(module).__module__.startswith(("dreamer.models.", "torch.nn.modules."))
         if not ours or module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
             return None
     return [t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
+
+
+def _within(module: nn.Module) -> Iterator[nn.Module]:
+    """All but a user's parts, which end a trace themselves if it reaches them."""
+    if not isinstance(module, UserPart):
+        yield module
+        for child in module.children():
+            yield from _within(child)
 
 
 def with_fused_blocks(function: Function, parts: Sequence[Any], threads: int) -> Function:

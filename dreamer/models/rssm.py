@@ -21,28 +21,24 @@ class State(NamedTuple):
 
 
 class RSSM(nn.Module):
+    """The recurrent state-space model of PlaNet (Hafner et al., 2019)."""
+
     def __init__(
-        self,
-        style: LayerConfig,
-        config: RSSMConfig,
-        action_size: int,
-        embedding_size: int,
-        device: torch.device,
+        self, style: LayerConfig, config: RSSMConfig, action_size: int, embedding_size: int
     ) -> None:
         super().__init__()
         self.latent = make_latent(config)
         self.sizes = (config.recurrent, self.latent.size)
         self.feature_size = sum(self.sizes)
-        with device:
-            self.cell = CELLS[config.cell](style, config, self.latent.size, action_size)
-            self.prior = nn.Sequential(
-                MLP(style, config.recurrent, config.width, config.prior_layers),
-                Linear(style, config.width, self.latent.stats_size),
-            )
-            self.posterior = nn.Sequential(
-                MLP(style, config.recurrent + embedding_size, config.width),
-                Linear(style, config.width, self.latent.stats_size),
-            )
+        self.cell = CELLS[config.cell](style, config, self.latent.size, action_size)
+        self.prior = nn.Sequential(
+            MLP(style, config.recurrent, config.width, config.prior_layers),
+            Linear(style, config.width, self.latent.stats_size),
+        )
+        self.posterior = nn.Sequential(
+            MLP(style, config.recurrent + embedding_size, config.width),
+            Linear(style, config.width, self.latent.stats_size),
+        )
 
     def initial(self, batch_size: int) -> State:
         weight = next(self.parameters())

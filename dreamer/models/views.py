@@ -6,11 +6,15 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from dreamer.models.user_parts import UserPart
+
 M = TypeVar("M", bound=nn.Module)
 
 
 def view_of(module: M, change: Callable[[Any], nn.Module]) -> M:
     """`change` gets a shallow copy of each module, children first, and returns what stands in."""
+    if isinstance(module, UserPart):
+        return module
     view = copy.copy(module)
     view._parameters = dict(module._parameters)
     view._modules = {

@@ -22,8 +22,8 @@ SHOWN = 6
 
 def differences(stored: Config, wanted: Config) -> dict[str, str]:
     before, after = (flatten(dataclasses.asdict(config)) for config in (stored, wanted))
-    for settings in (before, after):
-        settings.pop("env.kwargs", None)  # Here only when empty; otherwise its keys are.
+    # An empty section has no setting to compare.
+    before, after = ({k: v for k, v in each.items() if v != {}} for each in (before, after))
     keys = [key for key in before | after if before.get(key) != after.get(key) and key != "run_dir"]
     return {key: f"{key} {before.get(key)} -> {after.get(key)}" for key in keys}
 
@@ -31,6 +31,8 @@ def differences(stored: Config, wanted: Config) -> dict[str, str]:
 def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, ranks: int) -> None:
     changes = differences(checkpoint.config, config)
     refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE]
+    if (had := _built_terms(checkpoint.config)) != (has := _built_terms(config)):
+        refused.append(f"learner.terms with a weight {had} -> {has}")
     before, after = checkpoint.spaces.declared(), spaces.declared()
     if not refused and before != after:
         refused.append(
@@ -50,6 +52,10 @@ def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, rank
             f"Cannot resume with these changes: {', '.join(refused[:SHOWN])}{more}. "
             "Undo them, or train into another run_dir."
         )
+
+
+def _built_terms(config: Config) -> dict[str, str]:
+    return {name: term.factory for name, term in config.learner.terms.items() if term.weight}
 
 
 def _describe(fields: set[Field]) -> str:

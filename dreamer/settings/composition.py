@@ -32,6 +32,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package; a checkout keeps them beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 GROUPS = ("env", "recipe", "collector", "experiment")  # Those that train.yaml lists.
+OPEN_SECTIONS = ("env.kwargs.", "model.encoders.", "learner.terms.")  # The user names their keys.
 PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
 NO_COPIES = "hydra.output_subdir=null"  # Of the settings, in .hydra/. A run has its config.yaml.
 RESOLVER_PREFIX = "DreamerError raised while resolving interpolation: "
@@ -99,7 +100,7 @@ class Composer:
         if key.startswith("hydra."):
             return f"{plus}{key}={spell_value(key, value, None)}"
         known = {key.rsplit(".", cut)[0] for key in self._types for cut in range(4)}
-        if key not in known and not key.startswith("env.kwargs."):
+        if key not in known and not key.startswith(OPEN_SECTIONS):
             hint = suggest(key, known, otherwise="List the keys with --help.")
             if key == "experiment":
                 hint = "Give the folder that holds experiment/ with --config-dir."

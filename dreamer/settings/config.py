@@ -123,6 +123,7 @@ class ModelConfig:
     continuation: ContinuationConfig
     critic: HeadConfig
     actor: ActorConfig
+    encoders: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,11 @@ class LossWeights:
     critic: NonNegative
     replay_value: NonNegative
 
-    @property
-    def mask(self) -> float:
-        """Which choices are legal is predicted like any other discrete observation."""
-        return self.category
+
+@dataclass(frozen=True)
+class TermConfig:
+    factory: str
+    weight: NonNegative = 1.0
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,7 @@ class LearnerConfig:
     rollout: Literal["loop", "scan", "unroll"]
     cuda_graph: bool
     max_skips: Count
+    terms: dict[str, TermConfig]
 
     @property
     def window(self) -> int:

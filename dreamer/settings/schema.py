@@ -41,7 +41,7 @@ def parse(kind: type[T], data: Any, key: str = "") -> T:
                 f"Unknown key '{prefix}{name}'. {suggest(f'{prefix}{name}', choices)}"
             )
     for name in hints:
-        if name not in data:
+        if name not in data and not hasattr(kind, name):
             raise DreamerError(f"{prefix}{name} is missing; give it a value.")
     return kind(**{name: _convert(hints[name], data[name], prefix + name) for name in data})
 
@@ -99,7 +99,11 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
     if origin is dict:
         if not isinstance(value, Mapping):
             raise DreamerError(f"{key} must be a mapping such as {{name: 1}}, not {value!r}.")
-        return dict(value)
+        if arguments[1] is Any:
+            return dict(value)
+        if value and arguments[1] is str:  # A name may have dots, which Hydra reads as nesting.
+            value = flatten(value)
+        return {str(k): _convert(arguments[1], v, f"{key}.{k}") for k, v in value.items()}
     if dataclasses.is_dataclass(hint):
         return parse(hint, value, key)  # type: ignore[arg-type]
     if hint is bool:

@@ -18,6 +18,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "wandb.name": None,
     "wandb.tags": None,
     "wandb.notes": None,
+    "model.encoders": {},
+    "learner.terms": {},
 }
 # Likewise for the rest of a checkpoint's manifest.
 ADDED_STATE: dict[str, Any] = {
@@ -26,7 +28,14 @@ ADDED_STATE: dict[str, Any] = {
     "spaces.mask_keys": [],
 }
 # How a tensor's name began, and how it begins now. An old beginning must never be used again.
-RENAMED_TENSORS: dict[str, str] = {}
+RENAMED_TENSORS = {
+    "agent.encoder.": "agent.world.encoder.",
+    "agent.rssm.": "agent.world.rssm.",
+    "agent.decoder.": "agent.world.decoder.",
+    "agent.reward.": "agent.world.reward_head.",
+    "agent.continuation.": "agent.world.continuation_head.",
+    "agent.reward_moments": "agent.world.reward_moments",
+}
 
 
 def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -152,7 +152,7 @@ class Reports:
             index = sampler.draw(CANDIDATES)
             resets = self._storage.read(index, ("is_first",))["is_first"][:, 1:].sum(1)
             batch = self._storage.read(index.select(resets.argsort(stable=True)[:WINDOWS].numpy()))
-            truth, prediction, error = predict_open_loop(self._learner.agent, batch)
+            truth, prediction, errors = predict_open_loop(self._learner.agent.world, batch)
             media, stem = {}, self._videos / f"open_loop_{frames:09d}"
             self._videos.mkdir(exist_ok=True)
             if "image" in truth:
@@ -167,7 +167,7 @@ class Reports:
                 write_traces(
                     path, _trace_names(self._learner.spaces), real, predicted, OBSERVED_ROWS
                 )
-        self._monitor.write({"report/open_loop_error": error}, media)
+        self._monitor.write({"report/open_loop_error": float(errors.mean())}, media)
 
 
 def _trace_names(spaces: Spaces) -> list[str]:

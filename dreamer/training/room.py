@@ -28,13 +28,13 @@ def check_room(
     config: Config, spaces: Spaces, placement: Placement, plan: ReplayPlan, run_dir: Path
 ) -> str:
     """Refuse what is certain not to fit, and warn of what may not. Returns the disk it takes."""
-    agent = Agent(config.model, spaces, torch.device("meta"))
+    agent = Agent(config.model, config.learner, spaces, torch.device("meta"))
     state_bytes = SAVED_COPIES * sum(parameter.nbytes for parameter in agent.parameters())
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     learning = {
         "The model needs {}. Lower size, or the widths under model.": state_bytes,
         "An update needs {}. Lower learner.batch_size, learner.length or learner.horizon.": (
-            _update_bytes(config, agent.rssm.feature_size, plan, placement)
+            _update_bytes(config, agent.world.rssm.feature_size, plan, placement)
         ),
     }
     needs = _collection_needs(config, plan)

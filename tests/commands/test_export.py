@@ -35,7 +35,7 @@ assert not {"torch", "dreamer"} & sys.modules.keys()
 def make_policy(*overrides):
     env = make_environment(small_config(*overrides).env, 0)
     agent = awaken(make_learner(*overrides, spaces=env.spaces)).agent.requires_grad_(False)
-    agent.encoder.moments[:2] += 0.5
+    agent.world.encoder.moments[:2] += 0.5
     return env, agent, Policy(agent, env.spaces, 1)
 
 

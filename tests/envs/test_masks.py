@@ -81,7 +81,7 @@ def test_imagination_learns_which_choices_are_illegal_and_avoids_them():
         batch["mask"][::2] = False  # Final rows, which must not teach that nothing is legal.
         learner.update(batch, learner.noise(update))
     noise = learner.noise(0)
-    start = torch.zeros(8, learner.agent.rssm.feature_size)
+    start = torch.zeros(8, learner.agent.world.rssm.feature_size)
     noise.action[..., 1] += 20  # Far more than the policy's own dislike of it.
     _, action, _, entropy = learner.objective.imagine(
         start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))

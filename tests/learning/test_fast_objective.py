@@ -19,7 +19,7 @@ WEIGHTS = {"vector": 10, "category": 10, "image": 3, "reward": 10, "continuation
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1}
 DISCOUNT, LAMBDA, ENTROPY, VALUE_UNIT, CLIP, SLOW_RATE = 0.98, 0.95, 0.005, 20, 20, 0.1
 # What each optimiser moves.
-PARTS = {"model": ("encoder", "rssm", "decoder", "reward", "continuation")}
+PARTS = {"model": ("world",)}
 PARTS |= {"actor": ("actor",), "critic": ("critic",)}
 
 
@@ -50,7 +50,7 @@ class Networks:
         return F.silu(self.norm(f"{name}.{i + 1}", x))
 
     def targets(self, row):
-        mean, variance, _ = self.w["encoder.moments"]
+        mean, variance, _ = self.w["world.encoder.moments"]
         standard = (row["vector"] - mean) / variance.sqrt()
         targets = {"vector": standard.sign() * (1 + standard.abs()).log()}
         if "category" in row:
@@ -62,42 +62,47 @@ class Networks:
 
     def encode(self, targets):
         flat = torch.cat([targets[key] for key in ("vector", "category") if key in targets], -1)
-        parts = [self.mlp("encoder.vector", flat, 1)]
+        parts = [self.mlp("world.encoder.vector", flat, 1)]
         if "image" in targets:
             x = targets["image"] - 0.5
             for i, stride, padding in ((0, 4, 0), (2, 2, 1), (4, 2, 1)):
-                x = self.convolve(F.conv2d, "encoder.image", i, x, stride, padding)
-            parts.append(self.mlp("encoder.image.7", x.flatten(1), 1))
+                x = self.convolve(F.conv2d, "world.encoder.image", i, x, stride, padding)
+            parts.append(self.mlp("world.encoder.image.7", x.flatten(1), 1))
         return torch.cat(parts, -1)
 
     def reconstruction(self, state, targets):
-        hidden = self.mlp("decoder.trunk", state, 2)
-        error = self.linear("decoder.vector.0", hidden) - targets["vector"]
+        hidden = self.mlp("world.decoder.trunk", state, 2)
+        error = self.linear("world.decoder.vector.0", hidden) - targets["vector"]
         losses = {"vector": error.square().sum(-1)}
         if "category" in targets:
-            sizes, logits = self.spaces.category_classes, self.linear("decoder.category.0", hidden)
+            sizes, logits = (
+                self.spaces.category_classes,
+                self.linear("world.decoder.category.0", hidden),
+            )
             pairs = zip(logits.split(sizes, -1), targets["category"].split(sizes, -1), strict=True)
             losses["category"] = sum(F.cross_entropy(*pair, reduction="none") for pair in pairs)
         if "image" in targets:
-            x = self.linear("decoder.image.grid", state).reshape(len(state), 4, 4, -1)
-            x = F.silu(self.norm("decoder.image.stages.0", x))
+            x = self.linear("world.decoder.image.grid", state).reshape(len(state), 4, 4, -1)
+            x = F.silu(self.norm("world.decoder.image.stages.0", x))
             for i in (1, 3):
-                x = self.convolve(F.conv_transpose2d, "decoder.image.stages", i, x, 2, 1)
-            patches = self.linear("decoder.image.patches", x).reshape(-1, 16, 16, 4, 4, 3)
+                x = self.convolve(F.conv_transpose2d, "world.decoder.image.stages", i, x, 2, 1)
+            patches = self.linear("world.decoder.image.patches", x).reshape(-1, 16, 16, 4, 4, 3)
             image = torch.einsum("nyxijc->nyixjc", patches).reshape(-1, 64, 64, 3) + 0.5
             losses["image"] = (image - targets["image"]).square().sum((1, 2, 3))
         return losses
 
     def advance(self, h, z, action):
         action = action / action.detach().abs().clamp(min=1)
-        x = self.mlp("rssm.cell.input", torch.cat([z, action], -1), 1)
-        gates = self.norm("rssm.cell", self.linear("rssm.cell.gates", torch.cat([x, h], -1)))
+        x = self.mlp("world.rssm.cell.input", torch.cat([z, action], -1), 1)
+        gates = self.norm(
+            "world.rssm.cell", self.linear("world.rssm.cell.gates", torch.cat([x, h], -1))
+        )
         reset, candidate, update = gates.chunk(3, -1)
         update = torch.sigmoid(update - 1)
         return update * torch.tanh(torch.sigmoid(reset) * candidate) + (1 - update) * h
 
     def latent(self, name, x):
-        mean, raw = self.head(f"rssm.{name}", x, 1).chunk(2, -1)
+        mean, raw = self.head(f"world.rssm.{name}", x, 1).chunk(2, -1)
         return D.Normal(mean, 2 * torch.sigmoid(raw / 2) + 0.03)
 
     def act(self, state, noise):
@@ -145,9 +150,10 @@ def observe(net, batch, noise, reward_unit):
         still_prior, still_posterior = (
             D.Normal(d.loc.detach(), d.scale.detach()) for d in (prior, posterior)
         )
-        goes_on = D.Bernoulli(logits=net.head("continuation", state, 1)[:, 0])
+        goes_on = D.Bernoulli(logits=net.head("world.continuation_head", state, 1)[:, 0])
         losses = {
-            "reward": (net.head("reward", state, 2)[:, 0] - row["reward"] / reward_unit) ** 2,
+            "reward": (net.head("world.reward_head", state, 2)[:, 0] - row["reward"] / reward_unit)
+            ** 2,
             "continuation": -goes_on.log_prob((~row["is_terminal"]).double()),
             "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=1),
             "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=1),
@@ -169,8 +175,10 @@ def imagine(net, starts, noise):
         prior = net.latent("prior", h)
         states.append(torch.cat([h, prior.loc + prior.scale * prior_noise.flatten(0, 1)], -1))
     horizon = len(decisions)
-    reward = [net.head("reward", state, 2)[:, 0] for state in states]
-    goes_on = [DISCOUNT * net.head("continuation", state, 1)[:, 0].sigmoid() for state in states]
+    reward = [net.head("world.reward_head", state, 2)[:, 0] for state in states]
+    goes_on = [
+        DISCOUNT * net.head("world.continuation_head", state, 1)[:, 0].sigmoid() for state in states
+    ]
     value = [net.value("critic", state) for state in states]
     returns = [None] * horizon + [value[horizon]]
     for i in reversed(range(horizon)):
@@ -216,7 +224,7 @@ class Expected:
 
         # Observations are standardised by the old moments, and rewards by the new ones.
         vectors, rewards = batch["vector"][:, 1:].flatten(0, 1), batch["reward"][:, 1:]
-        reward_moments = blended(w["reward_moments"], rewards.reshape(-1, 1))
+        reward_moments = blended(w["world.reward_moments"], rewards.reshape(-1, 1))
         reward_unit = (reward_moments[0] ** 2 + reward_moments[1]).sqrt()
         world, self.kl, states = observe(net, batch, noise, reward_unit)
         # Every other row starts a rollout, the last among them.
@@ -225,8 +233,8 @@ class Expected:
 
         self.weights, self.losses = w, world | behaviour
         self.statistics = {
-            "encoder.moments": blended(w["encoder.moments"], vectors),
-            "reward_moments": reward_moments,
+            "world.encoder.moments": blended(w["world.encoder.moments"], vectors),
+            "world.reward_moments": reward_moments,
             "return_range": return_range,
         }
         size, by_window = batch["h"].shape[-1], states.transpose(0, 1)
@@ -294,7 +302,7 @@ def make_batch(learner, seed):
 def age(learner):
     """Statistics as late in a run: moments at their slowest rate, and a scale above its floor."""
     state = learner.state_dict()
-    for key in ("agent.encoder.moments", "agent.reward_moments"):
+    for key in ("agent.world.encoder.moments", "agent.world.reward_moments"):
         state[key].copy_(torch.tensor([[0.5], [6.0], [1000.0]]))
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
 
@@ -318,7 +326,9 @@ def test_only_rows_above_the_free_nats_train_the_latents(learner):
     while (expected := Expected(learner, batch, noise)).kl.median() > 1:
         for network in ("prior", "posterior"):
             for kind in ("weight", "bias"):
-                state[f"agent.rssm.{network}.1.{kind}"] *= 0.9 / expected.kl.median().item() ** 0.4
+                state[f"agent.world.rssm.{network}.1.{kind}"] *= (
+                    0.9 / expected.kl.median().item() ** 0.4
+                )
     assert expected.kl.min() < 1 < expected.kl.max()
     assert_matches(learner.backward(batch, noise).losses, expected.losses)
     assert_gradients_match(learner, expected.gradients)

@@ -75,7 +75,7 @@ def test_a_users_module_runs_in_torch_beside_the_fused_ones():
             self.calls.append(None)
             return x * (1 + 0.1 * len(self.calls))
 
-    learner, plain = twins(change=lambda agent: agent.rssm.posterior[0].append(Restless()))
+    learner, plain = twins(change=lambda agent: agent.world.rssm.posterior[0].append(Restless()))
     with counting_kernel_calls() as run:
         assert_learns_like(learner, plain)
     assert run.call_count > 10

@@ -78,7 +78,7 @@ def test_bfloat16_is_for_activations_only(recipe):
         for dtype in (torch.float32, torch.bfloat16)
     )
     seen = []
-    rough.agent.reward.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    rough.agent.world.reward_head.register_forward_hook(lambda *call: seen.append(call[2].dtype))
     batch, noise = random_batch(exact), exact.noise(0)
     losses = rough.backward(batch, noise).losses
     expected, actual = (learner.update(batch, noise) for learner in (exact, rough))

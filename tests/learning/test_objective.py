@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from support import RECIPES, awaken, make_learner, random_batch
 from torch.testing import assert_close
 
-from dreamer.learning.behaviour import appraise, predict
-from dreamer.learning.world import read_window
+from dreamer.learning.behaviour import predict, score
+from dreamer.learning.window import read_window
 from dreamer.models.rssm import State
 
 
@@ -18,7 +18,7 @@ def parts_reached(learner, loss):
         loss.mean(), parameters, retain_graph=True, materialize_grads=True
     )
     return {
-        name.partition(".")[0]
+        name.removeprefix("world.").partition(".")[0]
         for name, gradient in zip(names, gradients, strict=True)
         if gradient.any()
     }
@@ -30,7 +30,7 @@ def test_each_loss_moves_only_its_own_parts(recipe):
     losses = learner.objective(random_batch(learner), learner.noise(0)).losses
     assert parts_reached(learner, losses["actor"]) == {"actor"}
     assert parts_reached(learner, losses["critic"]) == {"critic"}
-    assert parts_reached(learner, losses["reward"]) == {"reward", "rssm", "encoder"}
+    assert parts_reached(learner, losses["reward"]) == {"reward_head", "rssm", "encoder"}
     if recipe == "v3":
         assert parts_reached(learner, losses["replay_value"]) == {"critic", "rssm", "encoder"}
 
@@ -39,7 +39,7 @@ def test_v1_losses_and_gradients_match_a_plain_restatement():
     learner = awaken(make_learner("recipe=v1", "learner.free_nats=0.01", "learner.horizon=5"))
     agent, rssm, batch, noise = (
         learner.agent,
-        learner.agent.rssm,
+        learner.agent.world.rssm,
         random_batch(learner),
         learner.noise(0),
     )
@@ -57,13 +57,17 @@ def test_v1_losses_and_gradients_match_a_plain_restatement():
     for t in range(1, 5):
         observation = {"vector": batch["vector"][:, t]}
         h = rssm.cell(h, z, batch["action"][:, t - 1])
-        posterior = gaussian(rssm.posterior(torch.cat([h, agent.encoder(observation)], -1)))
+        posterior = gaussian(rssm.posterior(torch.cat([h, agent.world.encoder(observation)], -1)))
         z = draw(posterior, noise.posterior[t - 1])
         states.append(torch.cat([h, z], -1))
         kls.append(D.kl_divergence(posterior, gaussian(rssm.prior(h))))
-        error = agent.decoder(State(h, z))["vector"] - agent.encoder.targets(observation)["vector"]
+        error = (
+            agent.world.decoder(State(h, z))["vector"]
+            - agent.world.encoder.targets(observation)["vector"]
+        )
         errors.append(
-            error.square().sum(-1) + (agent.reward(states[-1])[:, 0] - batch["reward"][:, t]) ** 2
+            error.square().sum(-1)
+            + (agent.world.reward_head(states[-1])[:, 0] - batch["reward"][:, t]) ** 2
         )
     model_loss = 0.5 * torch.stack(errors).mean() + torch.stack(kls).mean()
 
@@ -80,7 +84,9 @@ def test_v1_losses_and_gradients_match_a_plain_restatement():
     value, actor_loss, critic_loss = [agent.critic(s)[:, 0] for s in imagined], 0, 0
     future = value[4]
     for i in (3, 2, 1, 0):
-        future = agent.reward(imagined[i])[:, 0] + 0.99 * (0.05 * value[i + 1] + 0.95 * future)
+        future = agent.world.reward_head(imagined[i])[:, 0] + 0.99 * (
+            0.05 * value[i + 1] + 0.95 * future
+        )
         actor_loss -= 0.99**i * future.mean() / 4
         critic_loss += 0.99**i * 0.5 * (value[i] - future.detach()).square().mean() / 4
 
@@ -110,11 +116,11 @@ def test_v1_floors_the_mean_kl_and_v3_each_row():
 @pytest.mark.parametrize(("recipe", "c"), [("v3", 0.9), ("fast", 0.45)])
 def test_weights_start_with_the_first_continuation_and_discount_once(recipe, c):
     learner = make_learner(f"recipe={recipe}", "learner.discount=0.5")
-    agent, output = learner.agent, learner.agent.continuation[1]
+    agent, output = learner.agent, learner.agent.world.continuation_head[1]
     output.weight.data.zero_()
     output.bias.data.fill_(torch.tensor(0.9).logit())
-    features = torch.randn(3, 1, agent.rssm.feature_size)
-    weight = appraise(agent, learner.config, predict(agent, agent, learner.config, features)).weight
+    features = torch.randn(3, 1, agent.world.rssm.feature_size)
+    weight = score(agent, learner.config, predict(agent, agent, learner.config, features)).weight
     assert weight.flatten().tolist() == pytest.approx([c, c * c])
 
 
@@ -122,7 +128,7 @@ def test_a_row_before_a_reset_is_last_and_without_context_the_first_is_a_reset()
     learner = make_learner("learner.context=none")
     batch = random_batch(learner)
     batch["is_first"][1, 2] = True
-    window = read_window(learner.agent.rssm, batch, learner.config)
+    window = read_window(learner.agent.world.rssm, batch, learner.config)
     assert window.is_last[:, 1].tolist() == [False, True, False, False]
     assert window.is_first[:, 1].tolist() == [True, False, True, False]
     assert_close(window.last_action[1:, 1], batch["action"][1, :-1])

@@ -18,7 +18,7 @@ def test_a_freak_observation_stays_out_of_the_moments_from_the_first_batch_on(fr
     observation = {"vector": np.array([freak, 0, 0, 0, 0])}
     Codec(STATE_SPACES).write(observation, {"vector": batch["vector"][0].numpy()}, 1)
     assert learner.update(batch, learner.noise(0)).skips_in_a_row == 0
-    mean, variance, _ = learner.agent.encoder.moments[:, 0].tolist()
+    mean, variance, _ = learner.agent.world.encoder.moments[:, 0].tolist()
     assert (mean, variance) == pytest.approx((others.mean(), others.var()), abs=1e-5)
 
 
@@ -27,7 +27,7 @@ def test_frequent_infinite_ranges_leave_the_finite_ones_their_resolution():
     batch = random_batch(learner)
     batch["vector"][1:, :, 0] = batch["vector"][..., 1] = 1e30
     learner.update(batch, learner.noise(0))
-    targets = learner.agent.encoder.targets({"vector": batch["vector"][:, 1:]})["vector"]
+    targets = learner.agent.world.encoder.targets({"vector": batch["vector"][:, 1:]})["vector"]
     assert targets[0, :, 0].std() > 0.5
     assert targets[1:, :, :2].unique().tolist() == pytest.approx([3], abs=1e-4)
 

@@ -66,7 +66,14 @@ def module_names():
             layer(f"{theirs}/mlp/linear{i}", ours, 2 * i, norm=f"{theirs}/mlp/norm{i}")
     for i, source in enumerate(("h", "z", "action")):
         layer(f"dyn/dynin{i}", f"rssm.cell.from_{source}")
-    return names
+    return {theirs: in_agent(ours) for theirs, ours in names.items()}
+
+
+def in_agent(name):
+    part, _, rest = name.partition(".")
+    if part in ("reward", "continuation"):
+        return f"world.{part}_head.{rest}"
+    return f"world.{name}" if part in ("encoder", "rssm", "decoder") else name
 
 
 def translated(data, prefix):
@@ -156,13 +163,15 @@ def test_parameter_counts_at_size_1m():
     spaces = Spaces(
         (Field((), "vector", (24,), "float32"),), (Field((), "vector", (6,), "float32"),)
     )
-    agent = Agent(load_config(["recipe=v3", "size=1m"]).model, spaces, CPU)
+    config = load_config(["recipe=v3", "size=1m"])
+    agent = Agent(config.model, config.learner, spaces, CPU)
+    parts = dict(agent.world.named_children(), actor=agent.actor, critic=agent.critic)
     counts = {
-        name: sum(p.numel() for p in part.parameters() if p.requires_grad)
-        for name, part in agent.named_children()
+        name.removesuffix("_head"): sum(p.numel() for p in part.parameters())
+        for name, part in parts.items()
     }
     assert counts == {
         "rssm": 364_416, "critic": 66_111, "reward": 57_663, "decoder": 51_096, "actor": 50_316,
-        "continuation": 41_153, "encoder": 10_112, "slow_critic": 0,
+        "continuation": 41_153, "encoder": 10_112,
     }  # fmt: skip
-    assert sum(counts.values()) == 640_867
+    assert sum(p.numel() for p in agent.parameters() if p.requires_grad) == 640_867

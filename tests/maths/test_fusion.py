@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dreamer.learning.rollouts import loop
+from dreamer.learning.recurrence import loop
 from dreamer.maths.distributions import OneHot, TanhNormal
 from dreamer.maths.fusion.functions import FusedFunction, FusedRecurrence
 from dreamer.maths.fusion.optimiser import FusedStep

@@ -27,9 +27,9 @@ from dreamer.training.run_settings import load_config
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_reset_zeroes_state_and_action_of_its_own_row_only(recipe):
     agent = make_learner(f"recipe={recipe}").agent
-    rssm, zero = agent.rssm, agent.rssm.initial(2)
+    rssm, zero = agent.world.rssm, agent.world.rssm.initial(2)
     state, action = State(*(torch.randn_like(x) for x in zero)), torch.randn(2, 3)
-    embedding, noise = torch.randn(2, agent.encoder.outputs), torch.randn_like(zero.z)
+    embedding, noise = torch.randn(2, agent.world.encoder.outputs), torch.randn_like(zero.z)
     neither = torch.tensor([False, False])
     mixed, _ = rssm.observe(state, action, embedding, torch.tensor([True, False]), noise)
     assert_close(
@@ -48,7 +48,7 @@ def test_acting_carries_the_state_that_the_learner_recomputes(recipe):
     batch, acting, latent = (
         random_batch(learner),
         Acting(learner.agent, 4, 0),
-        learner.agent.rssm.latent,
+        learner.agent.world.rssm.latent,
     )
     for t in range(learner.config.window):
         batch["action"][:, t] = acting(
@@ -62,10 +62,11 @@ def test_acting_carries_the_state_that_the_learner_recomputes(recipe):
 
 def test_v3_initialisation():
     torch.manual_seed(0)
-    config = load_config(["recipe=v3", "size=1m"]).model
-    agent = Agent(config, STATE_SPACES, CPU)
+    whole = load_config(["recipe=v3", "size=1m"])
+    config = whole.model
+    agent = Agent(config, whole.learner, STATE_SPACES, CPU)
     features = torch.randn(500, 640)
-    for head in (agent.reward, agent.critic, agent.slow_critic):
+    for head in (agent.world.reward_head, agent.critic, agent.slow_critic):
         assert (head.mean(head(features)) == 0).all()
     deviation = agent.actor.sample(features, torch.ones(500, 3)) - agent.actor.sample(
         features, torch.zeros(500, 3)
@@ -92,7 +93,8 @@ def test_rms_norm_has_no_shift_and_does_not_centre():
 
 def test_v1_has_the_published_layers():
     torch.manual_seed(0)
-    agent = Agent(load_config(["recipe=v1"]).model, Spaces((IMAGE,), (TORQUES,)), CPU)
+    config = load_config(["recipe=v1"])
+    agent = Agent(config.model, config.learner, Spaces((IMAGE,), (TORQUES,)), CPU)
 
     def dense(*widths):
         return sum((a + 1) * b for a, b in zip(widths, widths[1:], strict=False))  # noqa: RUF007
@@ -100,21 +102,19 @@ def test_v1_has_the_published_layers():
     def conv(*layers):
         return sum((k * k * a + 1) * b for k, a, b in layers)
 
-    counts = {
-        name: sum(p.numel() for p in part.parameters()) for name, part in agent.named_children()
-    }
-    del counts["slow_critic"]
+    parts = dict(agent.world.named_children(), actor=agent.actor, critic=agent.critic)
+    counts = {name: sum(p.numel() for p in part.parameters()) for name, part in parts.items()}
     assert counts == {
         "encoder": conv((4, 3, 32), (4, 32, 64), (4, 64, 128), (4, 128, 256)),
         "decoder": dense(230, 1024) + conv((5, 1024, 128), (5, 128, 64), (6, 64, 32), (6, 32, 3)),
         "rssm": dense(33, 200) + 2 * dense(200, 600) + dense(200, 200, 60) + dense(1224, 200, 60),
-        "reward": dense(230, 400, 400, 1),
+        "reward_head": dense(230, 400, 400, 1),
         "critic": dense(230, 400, 400, 400, 1),
         "actor": dense(230, 400, 400, 400, 400, 6),
     }
-    recurrent = agent.rssm.cell.from_h.weight
+    recurrent = agent.world.rssm.cell.from_h.weight
     assert_close(recurrent.T @ recurrent, torch.eye(200), atol=1e-5, rtol=0)
-    assert agent.reward[0][2].weight.abs().max().item() == pytest.approx(
+    assert agent.world.reward_head[0][2].weight.abs().max().item() == pytest.approx(
         math.sqrt(6 / 800), rel=1e-3
     )
     # With zero features the deviation is 5 + 1e-4.
@@ -129,7 +129,7 @@ def test_v1_has_the_published_layers():
 
 
 def test_v1_cell_is_a_standard_gru():
-    cell = awaken(make_learner("recipe=v1")).agent.rssm.cell
+    cell = awaken(make_learner("recipe=v1")).agent.world.rssm.cell
     gru = torch.nn.GRUCell(16, 16)
     gru.weight_ih, gru.bias_ih, gru.weight_hh, gru.bias_hh = (
         *cell.from_input.parameters(),

@@ -187,7 +187,7 @@ def test_updates_that_are_not_finite_stop_the_run_and_nothing_bad_is_saved(tmp_p
     assert (
         tensors["skips"],
         tensors["optimiser.model.steps"],
-        tensors["agent.reward_moments"][2],
+        tensors["agent.world.reward_moments"][2],
     ) == (10, 0, 0)
 
 

@@ -91,6 +91,11 @@ RULES: dict[str, Callable[..., Columns]] = {name: partial(_unary, name) for name
 }
 
 
+def forbid_tracing(argument: Tensor) -> None:
+    """Call before code that a trace must neither record nor run."""
+    argument.is_floating_point()  # A `Tracer` has no rule for it.
+
+
 class Tracer(TorchFunctionMode):
     """While active, adds each torch call to `graph`, or raises `Untraceable`."""
 

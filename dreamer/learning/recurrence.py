@@ -10,7 +10,7 @@ from dreamer.models.deferred import Deferred
 # (features [N, F], inputs of one step) -> (next features, outputs of that step)
 Step = Callable[[Tensor, tuple[Tensor, ...]], tuple[Tensor, tuple[Tensor, ...]]]
 # (first features, inputs [T, ...]) -> (features after each step [T, N, F], *outputs [T, ...])
-Rollout = Callable[[Tensor, tuple[Tensor, ...]], tuple[Tensor, ...]]
+Recurrence = Callable[[Tensor, tuple[Tensor, ...]], tuple[Tensor, ...]]
 
 
 def loop(

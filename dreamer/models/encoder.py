@@ -1,0 +1,94 @@
+"""From observations to an embedding."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dreamer.maths.distributions import one_hot
+from dreamer.maths.transforms import symexp, symlog
+from dreamer.models.images import IMAGE_ENCODERS
+from dreamer.models.layers import MLP
+from dreamer.models.user_parts import build_user_encoders
+from dreamer.settings.config import ModelConfig
+from dreamer.spaces import FAR, READ_KINDS, Kind, Spaces
+
+
+def unit_moments(size: int) -> Tensor:
+    """[3, size]: mean 0 and variance 1, from no batches."""
+    return torch.stack([torch.zeros(size), torch.ones(size), torch.zeros(size)])
+
+
+class Encoder(nn.Module):
+    moments: Tensor  # Of `vector`. They stay at mean 0 and variance 1 unless it is standardised.
+
+    def __init__(self, config: ModelConfig, spaces: Spaces) -> None:
+        super().__init__()
+        self.classes = spaces.category_classes
+        # Infinity reads as 19 deviations out or, in the environment's own units, as 160,000.
+        self._far = 3.0 if config.vector.standardise else 12.0
+        self.register_buffer("moments", unit_moments(spaces.vector_size))
+        self.own = build_user_encoders(config.encoders, spaces)
+        # What the user's encoders leave to ours, as ranges of each target's last axis.
+        self._left = {kind: _ranges(spaces, kind, config.encoders) for kind in READ_KINDS}
+        width = {kind: sum(end - start for start, end in left) for kind, left in self._left.items()}
+        self.vector = self.image = None
+        if inputs := width["vector"] + width["category"]:
+            self.vector = MLP(
+                config.layer, inputs, config.vector.width, config.vector.encoder_layers
+            )
+        if width["image"]:
+            self.image = IMAGE_ENCODERS[config.image.network](config, width["image"])
+        parts: list[Any] = [self.vector, self.image, *self.own]
+        self.outputs = sum(part.outputs for part in parts if part is not None)
+
+    def targets(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Observations [N, ...] as the encoder reads them and the decoder predicts them."""
+        targets = {}
+        if "vector" in observation:
+            vector = observation["vector"]
+            scaled = symlog((vector - self.moments[0]) / self._spread())
+            far = (vector.abs() == FAR).float()
+            targets["vector"] = torch.lerp(scaled, self._far * vector.sign(), far)
+        if "category" in observation:
+            indices = observation["category"].unbind(-1)
+            pairs = zip(indices, self.classes, strict=True)
+            targets["category"] = torch.cat([one_hot(index, n) for index, n in pairs], -1)
+        if "image" in observation:
+            targets["image"] = observation["image"].float() / 255
+        return targets
+
+    def raw_vector(self, target: Tensor) -> Tensor:
+        """The inverse of `targets` for `vector`."""
+        return symexp(target) * self._spread() + self.moments[0]
+
+    def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
+        """[N, ...] per key -> [N, outputs]"""
+        parts = [encoder(observation) for encoder in self.own]
+        targets = self.targets(observation)
+        vector, category, image = (
+            [targets[kind][..., start:end] for start, end in self._left[kind]]
+            for kind in READ_KINDS
+        )
+        if self.vector is not None:
+            parts.append(self.vector(torch.cat([*vector, *category], -1)))
+        if self.image is not None:
+            parts.append(self.image((image[0] if len(image) == 1 else torch.cat(image, -1)) - 0.5))
+        return torch.cat(parts, -1)
+
+    def _spread(self) -> Tensor:
+        # The floor keeps the rounding noise of a constant from looking like a signal.
+        return torch.maximum(self.moments[1].sqrt(), 1e-6 + 1e-5 * self.moments[0].abs())
+
+
+def _ranges(spaces: Spaces, kind: Kind, taken: Collection[str]) -> list[tuple[int, int]]:
+    """Where the keys of `kind` that are not `taken` lie in its target. Neighbours are joined."""
+    ranges: list[tuple[int, int]] = []
+    start = 0
+    for field in spaces.observed(kind):
+        end = start + (sum(field.classes) if kind == "category" else field.width)
+        if field.name() not in taken:
+            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == start else start, end))
+        start = end
+    return ranges
