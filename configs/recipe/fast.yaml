@@ -61,6 +61,7 @@ model:
     init_scale: 0.01
     exploration_std: 0   # extra noise while collecting
     evaluation: mode     # mode, sample, or the likeliest of 100 samples
+  ensemble: {members: 0, width: 48}   # predictors of the next latent, for learner.rewards
 
 learner:
   batch_size: ${per_size:32,64,128,256}
@@ -79,6 +80,9 @@ learner:
   entropy: 5e-3
   scale_returns: true
   slow_critic_rate: 0.1      # 0 for no slow critic
+  rewards:               # what the actor is paid in imagination
+    task: 1              # 0 explores without the task's reward
+    disagreement: 0      # of model.ensemble, over its running mean; below 0 it is a penalty
   weights:
     vector: 10
     category: 10
@@ -90,6 +94,7 @@ learner:
     actor: 1
     critic: 1
     replay_value: 0
+    ensemble: 0.1
   optimiser:
     rule: muon
     model_lr: ${per_size:2e-3,1.4e-3,7e-4,5e-4}   # as the inverse root of the width

@@ -36,6 +36,7 @@ model:
     init_scale: 1
     exploration_std: 0.3
     evaluation: likeliest
+  ensemble: {members: 0, width: 48}
 
 learner:
   batch_size: 50
@@ -54,6 +55,7 @@ learner:
   entropy: 0
   scale_returns: false
   slow_critic_rate: 0
+  rewards: {task: 1, disagreement: 0}
   weights:               # a unit Gaussian's loss is half the squared error
     vector: 0.5
     category: 1
@@ -65,6 +67,7 @@ learner:
     actor: 1
     critic: 0.5
     replay_value: 0
+    ensemble: 0.1
   optimiser:
     rule: adam
     model_lr: 6e-4

@@ -37,6 +37,7 @@ model:
     init_scale: 0.01
     exploration_std: 0
     evaluation: sample
+  ensemble: {members: 0, width: 48}
 
 learner:
   batch_size: 16
@@ -55,6 +56,7 @@ learner:
   entropy: 3e-4
   scale_returns: true
   slow_critic_rate: 0.02
+  rewards: {task: 1, disagreement: 0}
   weights:
     vector: 1
     category: 1
@@ -66,6 +68,7 @@ learner:
     actor: 1
     critic: 1
     replay_value: 0.3
+    ensemble: 0.1
   optimiser:
     rule: laprop
     model_lr: 4e-5

@@ -13,7 +13,7 @@ from dreamer.maths.returns import lambda_returns
 from dreamer.models.actor import Actor
 from dreamer.models.agent import Agent
 from dreamer.models.rssm import RSSM
-from dreamer.settings.config import LearnerConfig
+from dreamer.settings.config import LearnerConfig, RewardWeights
 
 
 class Predictions(NamedTuple):
@@ -24,6 +24,7 @@ class Predictions(NamedTuple):
     value: Tensor  # Its gradient goes to the features.
     critic_output: Tensor  # Its gradient goes to the critic.
     slow_value: Tensor
+    disagreement: Tensor  # 0 unless it is rewarded.
 
 
 class Scores(NamedTuple):
@@ -47,28 +48,41 @@ def imagine_step(
 def predict(agent: Agent, frozen: Agent, config: LearnerConfig, features: Tensor) -> Predictions:
     """[N, F] -> [N, ...]"""
     world = frozen.world
-    continuation = world.continuation(world.rssm.split(features), config.discount)
+    state = world.rssm.split(features)
+    continuation = world.continuation(state, config.discount)
     output = agent.critic(features.detach())
     value = frozen.critic.mean(
         frozen.critic(features) if features.requires_grad else output.detach()
     )
     slow_value = _slow_value(agent, features) if config.slow_critic_rate else value.detach()
     reward = world.reward_head.mean(world.reward_head(features))
-    return Predictions(reward, continuation, value, output, slow_value)
+    if config.rewards.disagreement:
+        disagreement = frozen.ensemble.disagreement(state.h)
+    else:
+        disagreement = torch.zeros_like(reward)
+    return Predictions(reward, continuation, value, output, slow_value, disagreement)
+
+
+def paid(weights: RewardWeights, reward: Tensor, disagreement: Tensor, usual: Tensor) -> Tensor:
+    """The reward that the actor learns from.
+
+    The bonus is centred, so that it is no reason either to end an episode or to prolong it.
+    """
+    return weights.task * reward + weights.disagreement * (disagreement / usual - 1)
 
 
 def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scores:
     """Score trajectories from the predictions [K + 1, N, ...] at their states."""
-    reward, continuation, value, output, slow_value = predictions
+    reward, continuation, value, output, slow_value, _ = predictions
     if config.value_includes_arrival:
-        paid = slice(None, -1)
+        steps = slice(None, -1)
         weight = (
             torch.cat([torch.ones_like(continuation[:1]), continuation[:-2]]).detach().cumprod(0)
         )
     else:
-        paid = slice(1, None)
+        steps = slice(1, None)
         weight = continuation[:-1].detach().cumprod(0)
-    returns = lambda_returns(reward[paid], continuation[paid], value[1:], config.return_lambda)
+    returns = lambda_returns(reward[steps], continuation[steps], value[1:], config.return_lambda)
     fit = critic_fit(agent, config, output[:-1], returns, slow_value[:-1])
     return Scores(returns, value[:-1].detach(), weight, (weight * fit).mean(0))
 

@@ -21,6 +21,7 @@ from dreamer.settings.config import LearnerConfig
 from dreamer.system.profiling import span
 
 MOMENTS_RATE = 0.002
+DISAGREEMENT_RATE = 0.02
 SATURATED = 0.99
 
 Named = dict[str, Tensor]
@@ -131,7 +132,7 @@ class Objective:
         imagined, action, log_prob, entropy = self.imagine(
             start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))
         )
-        scores = self._score(start, imagined)
+        scores = self._score(start, imagined, statistics)
         returns = scores.returns.detach()
         scale = torch.ones_like(returns[0, 0])
         if config.scale_returns:
@@ -150,12 +151,19 @@ class Objective:
         }
         return losses
 
-    def _score(self, start: Tensor, imagined: Tensor) -> behaviour.Scores:
+    def _score(self, start: Tensor, imagined: Tensor, statistics: Named) -> behaviour.Scores:
         """Score the features [H, N, F] that were imagined from `start` [N, F]."""
         # With `value_includes_arrival` the start enters no loss.
         if not self.config.value_includes_arrival:
             imagined = torch.cat([start[None], imagined])
         per_row = self.predict(imagined.flatten(0, 1))
+        if (weights := self.config.rewards).disagreement:
+            old = self.agent.ensemble.usual_disagreement
+            now = self.gather(per_row.disagreement.detach()).mean()
+            usual = torch.where(old > 0, old.lerp(now, DISAGREEMENT_RATE), now)
+            statistics["terms.ensemble.usual_disagreement"] = usual
+            reward = behaviour.paid(weights, per_row.reward, per_row.disagreement, usual)
+            per_row = per_row._replace(reward=reward)
         return self.score(per_row._make(x.unflatten(0, imagined.shape[:2]) for x in per_row))
 
     def _standardised(self, window: Window) -> tuple[Window, dict[str, Tensor]]:

@@ -1,13 +1,14 @@
 """The networks put together: a controller that acts, and an agent that can also learn."""
 
 import dataclasses
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from dreamer.models.actor import Actor
 from dreamer.models.heads import make_head
-from dreamer.models.terms import build_terms
+from dreamer.models.terms import Ensemble, build_terms
 from dreamer.models.user_parts import build_user_terms
 from dreamer.models.world import StateEstimator, WorldModel
 from dreamer.settings.config import LearnerConfig, ModelConfig
@@ -58,6 +59,10 @@ class Agent(nn.Module):
         # Which choices are legal is predicted like any other discrete observation.
         self.loss_weights = dataclasses.asdict(learner.weights) | {"mask": learner.weights.category}
         self.loss_weights |= {name: term.weight for name, term in learner.terms.items()}
+
+    @property
+    def ensemble(self) -> Ensemble:
+        return cast(Ensemble, self.terms["ensemble"])
 
     def acting_tensors(self) -> list[Tensor]:
         """What `Controller.load_flat` takes, once concatenated."""

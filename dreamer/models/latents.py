@@ -27,6 +27,9 @@ class Latent(Protocol):
     def sample(self, stats: Tensor, noise: Tensor) -> Tensor:
         """[..., stats_size], [..., size] -> [..., size]. Zero noise gives the mode."""
 
+    def mean(self, stats: Tensor) -> Tensor:
+        """[..., stats_size] -> [..., size]"""
+
     def kl(self, stats: Tensor, other_stats: Tensor) -> Tensor:
         """Summed over the variables."""
 
@@ -46,6 +49,9 @@ class GaussianLatent:
 
     def sample(self, stats: Tensor, noise: Tensor) -> Tensor:
         return self._distribution(stats).sample(noise)
+
+    def mean(self, stats: Tensor) -> Tensor:
+        return stats.float()[..., : self.size]
 
     def kl(self, stats: Tensor, other_stats: Tensor) -> Tensor:
         return self._distribution(stats).kl(self._distribution(other_stats))
@@ -72,6 +78,9 @@ class CategoricalLatent:
 
     def sample(self, stats: Tensor, noise: Tensor) -> Tensor:
         return self._distribution(stats).sample(noise.unflatten(-1, self._shape)).flatten(-2)
+
+    def mean(self, stats: Tensor) -> Tensor:
+        return self._distribution(stats).probs.flatten(-2)
 
     def kl(self, stats: Tensor, other_stats: Tensor) -> Tensor:
         return self._distribution(stats).kl(self._distribution(other_stats))

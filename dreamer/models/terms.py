@@ -1,9 +1,14 @@
 """The named terms whose weighted sum trains the world model."""
 
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from dreamer.models.layers import MLP, Linear
+from dreamer.models.rssm import RSSM
 from dreamer.models.world import WorldModel
 from dreamer.settings.config import LearnerConfig, ModelConfig
 
@@ -73,6 +78,38 @@ class Divergence(Term):
         return {name: rssm.latent.kl(*sides[name]) for name in self.names}
 
 
+class Ensemble(Term):
+    """Plan2Explore (Sekar et al., 2020): predictors of z from h disagree where data is scarce.
+
+    h has seen the last state and action, but not the observation. No gradient reaches the model.
+    """
+
+    usual_disagreement: Tensor  # Its running mean in imagination; 0 before the first update.
+
+    def __init__(self, weight: float, config: ModelConfig, rssm: RSSM) -> None:
+        super().__init__(ensemble=weight)
+        style, width, (h_size, z_size) = config.layer, config.ensemble.width, rssm.sizes
+        self.members = nn.ModuleList(
+            nn.Sequential(MLP(style, h_size, width), Linear(style, width, z_size))
+            for _ in range(config.ensemble.members)
+        )
+        self.register_buffer("usual_disagreement", torch.zeros(()))
+
+    def forward(self, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
+        h = world.rssm.split(steps.features.detach()).h
+        target = world.rssm.latent.mean(steps.posterior.detach())
+        errors = torch.cat([member(h).float() - target for member in self.members], -1)
+        # An episode's start is chance, not something left to learn.
+        return {"ensemble": errors.square().sum(-1).masked_fill(steps.is_first, 0)}
+
+    def disagreement(self, h: Tensor) -> Tensor:
+        """[N, D] -> [N]: the root of the members' variance, summed over z."""
+        guesses = [member(h).float() for member in self.members]
+        centre = reduce(add, guesses) / len(guesses)
+        squares = torch.cat([guess - centre for guess in guesses], -1).square()
+        return (squares.sum(-1) / len(guesses) + 1e-8).sqrt()
+
+
 def build_terms(model: ModelConfig, learner: LearnerConfig, world: WorldModel) -> nn.ModuleDict:
     """Those that have a weight above 0."""
     weights = learner.weights
@@ -86,4 +123,7 @@ def build_terms(model: ModelConfig, learner: LearnerConfig, world: WorldModel) -
         ),
         "divergence": Divergence(dynamics=weights.dynamics, representation=weights.representation),
     }
-    return nn.ModuleDict({name: term for name, term in terms.items() if term.names})
+    built = {name: term for name, term in terms.items() if term.names}
+    if model.ensemble.members:  # At any weight, since a resume may change that.
+        built["ensemble"] = Ensemble(weights.ensemble, model, world.rssm)
+    return nn.ModuleDict(built)

@@ -114,6 +114,12 @@ class ActorConfig:
 
 
 @dataclass(frozen=True)
+class EnsembleConfig:
+    members: Whole
+    width: Count
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     layer: LayerConfig
     rssm: RSSMConfig
@@ -123,6 +129,7 @@ class ModelConfig:
     continuation: ContinuationConfig
     critic: HeadConfig
     actor: ActorConfig
+    ensemble: EnsembleConfig
     encoders: dict[str, str]
 
 
@@ -138,6 +145,13 @@ class LossWeights:
     actor: NonNegative
     critic: NonNegative
     replay_value: NonNegative
+    ensemble: NonNegative
+
+
+@dataclass(frozen=True)
+class RewardWeights:
+    task: NonNegative
+    disagreement: float
 
 
 @dataclass(frozen=True)
@@ -175,6 +189,7 @@ class LearnerConfig:
     entropy: NonNegative
     scale_returns: bool
     slow_critic_rate: Fraction
+    rewards: RewardWeights
     weights: LossWeights
     optimiser: OptimiserConfig
     rollout: Literal["loop", "scan", "unroll"]

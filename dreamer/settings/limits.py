@@ -18,6 +18,7 @@ LIMITS = {
     "learner.batch_size": 1_000_000,
     "learner.length": 10_000,
     "learner.horizon": 1_000,
+    "model.ensemble.members": 100,
     "model.*layers": 100,
     "model.*.width": 65_536,
     "model.rssm.recurrent": 65_536,

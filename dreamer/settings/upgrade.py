@@ -20,6 +20,11 @@ ADDED_SETTINGS: dict[str, Any] = {
     "wandb.notes": None,
     "model.encoders": {},
     "learner.terms": {},
+    "model.ensemble.members": 0,
+    "model.ensemble.width": 48,
+    "learner.weights.ensemble": 0.1,
+    "learner.rewards.task": 1.0,
+    "learner.rewards.disagreement": 0.0,
 }
 # Likewise for the rest of a checkpoint's manifest.
 ADDED_STATE: dict[str, Any] = {

@@ -191,6 +191,15 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             "model.rssm.classes must be from 2 to 256 for categorical latents.",
         ),
         (
+            learner.rewards.disagreement and config.model.ensemble.members < 2,
+            "learner.rewards.disagreement needs an ensemble: set model.ensemble.members=3.",
+        ),
+        (
+            not (learner.rewards.task or learner.rewards.disagreement),
+            "With learner.rewards.task=0 the actor has no reward. To explore without the task's, "
+            "set learner.rewards.disagreement=1.",
+        ),
+        (
             learner.weights.replay_value
             and (
                 learner.imagine_every > 1
