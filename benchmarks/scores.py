@@ -11,9 +11,54 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 from dreamer.runs.metrics import METRICS, read_metrics
 
-TASKS = "walker-walk walker-run cheetah-run cartpole-swingup reacher-easy ball_in_cup-catch"
+EASY = "walker-walk walker-run cheetah-run cartpole-swingup reacher-easy ball_in_cup-catch"
+HARD = "acrobot-swingup cartpole-swingup_sparse hopper-hop hopper-stand quadruped-walk walker-run"
+# The frames of each task.
+SUITES = {
+    "easy": dict.fromkeys(EASY.split(), 100_000),
+    "hard": dict.fromkeys(HARD.split(), 100_000),
+    "bodies": {"humanoid-stand": 200_000, "dog-stand": 100_000},
+    "gymnasium": {
+        **dict.fromkeys(["Hopper-v5", "HalfCheetah-v5", "LunarLander-v3"], 50_000),
+        "minatar-breakout": 100_000,
+    },
+    # A dense reward, a sparse one, a fall that ends the episode, and discrete actions.
+    "quick": {
+        "walker-run": 40_000,
+        "cartpole-swingup_sparse": 40_000,
+        "Hopper-v5": 25_000,
+        "LunarLander-v3": 20_000,
+    },
+}
+# A good return counts as 1,000, as on dm_control, so that tasks weigh alike in a summary.
+GOOD_RETURNS = {
+    "Hopper-v5": 3_500,
+    "HalfCheetah-v5": 10_000,
+    "LunarLander-v3": 280,
+    "minatar-breakout": 30,
+}
+RESAMPLES = 10_000
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """The mean of the middle half of [..., runs]."""
+    cut = scores.shape[-1] // 4
+    return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1)
+
+
+def summary(scores: np.ndarray) -> str:
+    """Of [tasks, seeds]. Seeds are resampled within each task, as in Agarwal et al. (2021)."""
+    tasks, seeds = scores.shape
+    picks = np.random.default_rng(0).integers(seeds, size=(RESAMPLES, tasks, seeds))
+    resampled = np.take_along_axis(scores[None], picks, -1).reshape(RESAMPLES, -1)
+    low, high = np.percentile(interquartile_mean(resampled), [2.5, 97.5])
+    interval = f" (95% interval {low:.0f} to {high:.0f})" if seeds > 1 else ""
+    middle = interquartile_mean(scores.ravel())
+    return f"Mean {scores.mean():.0f}, interquartile mean {middle:.0f}{interval}."
 
 
 def score(run_dir: Path, frames: int) -> float | None:
@@ -40,31 +85,30 @@ def launch(run_dir: Path, task: str, seed: int, overrides: list[str]) -> subproc
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument(
-        "--tasks", default=",".join(TASKS.split()), help="domain-task or a Gymnasium id"
-    )
+    parser.add_argument("--suite", choices=SUITES, default="easy")
+    parser.add_argument("--tasks", help="in place of a suite: domain-task or Gymnasium ids")
     parser.add_argument("--seeds", default="1,2,3")
-    parser.add_argument("--frames", type=lambda text: int(float(text)), default=100_000)
+    parser.add_argument("--frames", type=lambda text: int(float(text)), help="for every task")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on a core each")
     parser.add_argument("--out", type=Path, default=Path("runs/scores"))
     parser.add_argument("--reference", help="a CSV of published scores to draw")
     options = parser.parse_intermixed_args()
-    tasks, seeds = options.tasks.split(","), [int(seed) for seed in options.seeds.split(",")]
+    suite, seeds = SUITES[options.suite], [int(seed) for seed in options.seeds.split(",")]
+    tasks = options.tasks.split(",") if options.tasks else list(suite)
+    frames = {task: options.frames or suite.get(task, 100_000) for task in tasks}
     runs = {(task, seed): options.out / f"{task}-{seed}" for seed in seeds for task in tasks}
-    overrides = [
-        f"frames={options.frames}",
-        *["threads=1"] * (options.jobs > 1),
-        *options.overrides,
-    ]
+    overrides = [*["threads=1"] * (options.jobs > 1), *options.overrides]
     options.out.mkdir(parents=True, exist_ok=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    waiting = [key for key, run_dir in runs.items() if score(run_dir, options.frames) is None]
+    waiting = [key for key, run_dir in runs.items() if score(run_dir, frames[key[0]]) is None]
     running: list[subprocess.Popen[bytes]] = []
     try:
         while waiting or running:
             if waiting and len(running) < options.jobs:
-                running.append(launch(runs[waiting[0]], *waiting.pop(0), overrides))
+                task, seed = waiting.pop(0)
+                settings = [f"frames={frames[task]}", *overrides]
+                running.append(launch(runs[task, seed], task, seed, settings))
             time.sleep(0.5)
             running = [process for process in running if process.poll() is None]
     except KeyboardInterrupt:
@@ -74,7 +118,7 @@ def main() -> None:
             process.wait()
         sys.exit("Stopped. The same command continues.")
 
-    scores = {key: score(run_dir, options.frames) for key, run_dir in runs.items()}
+    scores = {key: score(run_dir, frames[key[0]]) for key, run_dir in runs.items()}
     if failed := [
         str(runs[key].with_suffix(".log")) for key, value in scores.items() if value is None
     ]:
@@ -88,7 +132,8 @@ def main() -> None:
         print(
             f"| {task} | {' | '.join(f'{value:.0f}' for value in [*row, statistics.fmean(row)])} |"
         )
-    print(f"| mean {'| ' * len(seeds)}| {statistics.fmean(scores.values()):.0f} |", flush=True)
+    scaled = [[1000 * scores[t, s] / GOOD_RETURNS.get(t, 1000) for s in seeds] for t in tasks]
+    print(f"\n{summary(np.array(scaled))}", flush=True)
     plot = [f"runs=[{','.join(map(str, runs.values()))}]", f"out={options.out / 'curves.png'}"]
     reference = [f"reference={options.reference}"] if options.reference else []
     sys.exit(subprocess.call([sys.executable, "-m", "dreamer.plot", *plot, *reference]))

@@ -1,6 +1,7 @@
 import json
 import runpy
 
+import numpy as np
 from support import ROOT, SMALL_RUN, python
 
 
@@ -24,6 +25,13 @@ def test_scores_makes_a_table_and_a_plot_and_skips_finished_runs(tmp_path):
     assert first.stdout.partition("\n")[2] == second.stdout
     assert second.stdout.startswith("| Task | Seed 4 | Mean |")
     assert (tmp_path / "curves.png").exists()
+
+
+def test_the_summary_drops_the_outer_quarters_and_resamples_within_tasks():
+    summary = runpy.run_path(str(ROOT / "benchmarks/scores.py"))["summary"]
+    # Whichever seeds are drawn, the middle half is the two middle tasks.
+    scores = np.array([[0, 0], [10, 10], [20, 40], [1000, 1000]])
+    assert summary(scores) == "Mean 260, interquartile mean 20 (95% interval 15 to 25)."
 
 
 def test_the_idle_share_counts_gaps_between_overlapping_gpu_work(tmp_path, monkeypatch):
