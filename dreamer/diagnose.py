@@ -1,0 +1,86 @@
+"""Find what holds a run back: the model, the critic or exploration. The last line is JSON."""
+
+import dataclasses
+import json
+import math
+from contextlib import closing
+from typing import Annotated
+
+import torch
+
+from dreamer.cli.command import read_settings, run_command
+from dreamer.collection.protocol import Job
+from dreamer.diagnosis.measures import measure
+from dreamer.diagnosis.page import conclusion, page, shown
+from dreamer.diagnosis.verdict import checks, suspect
+from dreamer.errors import DreamerError, explain, import_extra, user_path
+from dreamer.models.agent import Agent
+from dreamer.records import allocate_columns
+from dreamer.runs.checkpoints import Checkpoint, load_newest
+from dreamer.runs.files import write_durably
+from dreamer.runs.metrics import read_metrics
+from dreamer.settings.config import Whole
+from dreamer.settings.schema import Range
+from dreamer.system.devices import configure_process
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    run_dir: str
+    steps: Annotated[int, Range(20, 100_000)]
+    seed: Whole
+    out: str | None
+
+
+def play(checkpoint: Checkpoint, agent: Agent, steps: int, seed: int) -> dict[str, torch.Tensor]:
+    """Rows [T, ...] of one environment, under the policy that the critic has learnt to judge."""
+    config = checkpoint.config
+    collector = dataclasses.replace(config.collector, rollout_length=steps, devices=["cpu"])
+    job = Job(dataclasses.replace(config, collector=collector), checkpoint.spaces, 0, 1, seed, None)
+    slot = allocate_columns(job.layout, job.slot_shape)
+    with closing(job.stepper()) as stepper:
+        stepper.load(0, torch.cat(agent.acting_tensors()))
+        kept = stepper.fill(slot, "sample").kept
+    return {key: rows[:, 0] if kept is None else rows[kept] for key, rows in slot.items()}
+
+
+def main() -> None:
+    settings = read_settings(Settings, "diagnose", __doc__)
+    import_extra("matplotlib", "plot")
+    configure_process(threads=1)
+    checkpoint = load_newest(settings.run_dir)
+    config, run_dir = checkpoint.config, checkpoint.path.parents[1]
+    out = user_path(settings.out) if settings.out else run_dir / "diagnosis.html"
+    if out.is_dir():
+        raise DreamerError(f"out={out} is a folder. Give a file name, such as diagnosis.html.")
+    # The user's terms have no part in what is measured.
+    learner = dataclasses.replace(config.learner, terms={})
+    agent = Agent(config.model, learner, checkpoint.spaces, torch.device("cpu")).eval()
+    tensors, metrics = checkpoint.tensors(), read_metrics(run_dir)
+    agent.load_state_dict({key: tensors[f"agent.{key}"] for key in agent.state_dict()})
+
+    rows = play(checkpoint, agent, settings.steps, settings.seed)
+    measures = measure(agent, learner, rows, settings.seed)
+    returns = [row["episode/return"] for row in metrics if "episode/return" in row]
+    found = checks(measures, returns, learner.horizon)
+    title = f"{config.env.name} at {checkpoint.content['counters']['frames']:,} frames"
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_durably(out, page(title, measures, found, metrics).encode())
+    except OSError as error:
+        raise DreamerError(f"Cannot write out={out}. {explain(error)}") from None
+
+    for check in found:
+        print(f"{'!' if check.fails else ' '} {check.part:<12}{shown(check):>6}  {check.meaning}")
+    print(f"{conclusion(found)}\nWrote {out}")
+    figures = {check.key: None if math.isnan(check.value) else check.value for check in found}
+    figures |= {
+        "imagined_return": float(measures.returns.imagined.mean()),
+        "real_return": float(measures.returns.real.mean()),
+        "entropy": measures.entropy,
+    }
+    print(json.dumps({"suspect": suspect(found), **figures, "page": str(out)}))
+
+
+if __name__ == "__main__":
+    run_command(main)

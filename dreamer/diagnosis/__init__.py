@@ -1,0 +1,1 @@
+"""What holds a run back: measurements on fresh episodes, a verdict, and a page."""
