@@ -1,14 +1,16 @@
-# Settings of `python -m dreamer.train`. Those of the algorithm are in recipe/.
+# Settings of `python -m dreamer.train` and `dreamer.fit`. Those of the algorithm are in recipe/.
 defaults:
   - _self_
-  - collector: process
-  - recipe: fast
-  - env: walker
-  - experiment: null   # a file of your own, which may set any group or key
+  - collector: process   # process, inline (in this process, and repeatable) or ray
+  - recipe: fast         # fast, v3 or v1
+  - env: walker          # a domain of dm_control, or gym, dmc, atari, minatar or crafter
+  - experiment: null     # a file of your own, which may set any group or key
 
 frames: 200_000        # simulator steps to train for
-seed: 0
+seed: 0                # of the weights, the environments and all sampling
 run_dir: null          # null makes a new one under runs/; an existing one is resumed
+init_from: null        # a run directory; a new run then starts from its weights
+trust: false           # lets a run that someone else made run the code that it names
 device: auto           # auto, cpu, cuda or cuda:N
 precision: auto        # of activations; auto is bfloat16 where the hardware has it
 compile: auto          # fused kernels on a CPU; on a GPU, torch.compile if the run is long
@@ -17,13 +19,15 @@ rank_timeout: 600      # seconds that a torchrun rank waits for the others
 size: null             # 1m, 12m or 50m; V3 also has 25m, 100m, 200m and 400m
 
 env:
-  suite: dmc
+  suite: dmc           # dmc, gym, atari, minatar or crafter; env= sets it
   obs: state           # state or pixels
-  domain: null         # dm_control
+  domain: null         # of dm_control, such as walker
   task: null           # of that domain, or the game of env=atari or env=minatar
-  camera: 0
+  camera: 0            # of dm_control, for pixels and videos
   id: null             # Gymnasium: [module:]Name-v0
-  kwargs: {}           # passed to gymnasium.make, or to the dm_control task
+  factory: null        # module:callable, which returns your own Gymnasium or dm_env environment
+  kwargs: {}           # passed to the factory, to gymnasium.make, or to the dm_control task
+  wrappers: []         # [module:callable, ...], each given the environment; the first is innermost
   exclude: []          # observation keys to leave out
   as_vector: []        # observation keys to send to the vector encoder
   as_image: []         # observation keys to send to the image encoder
@@ -63,24 +67,25 @@ eval:
   max_steps: 10_000      # agent steps after which an episode is cut short
 
 log:
-  every_frames: 2_000
+  every_frames: 2_000           # between rows of losses and timings
   report_every_frames: 50_000   # open-loop predictions; 0 for none
+  info: []                      # keys of an episode's last info to log; is_success and success always are
   tensorboard: false            # also write event files, into the run's tensorboard/
 
 checkpoint:
-  every_seconds: 300
+  every_seconds: 300   # between saves; every ending saves too
 
 wandb:                 # auto and null leave the choice to WANDB_* variables and wandb's own files
   mode: auto           # online, offline or disabled; auto is offline if you are not logged in
   project: null        # failing those, dreamer
-  entity: null
-  group: null
+  entity: null         # a user or team
+  group: null          # for runs that belong together
   name: null           # failing those, the run directory's name
   tags: null           # [a, b]
-  notes: null
+  notes: null          # free text
   timeout: 60          # seconds to let wandb finish after a complete run
 
 profile:
-  enabled: false
+  enabled: false       # write Chrome traces into the run's profile/
   warmup: 20           # updates, or a worker's rollouts, before the trace
   steps: 10            # traced

@@ -1,22 +1,36 @@
 """Dreamer: model-based reinforcement learning.
 
-The public surface is the commands, their config keys and `load_policy`. Submodules are internal.
+The public surface is the commands, their config keys and the names below. Submodules are internal.
 """
 
-from __future__ import annotations
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dreamer.errors import DreamerError
 
 if TYPE_CHECKING:
-    from dreamer.api.policy import Policy
+    from dreamer.api.fitting import fit
+    from dreamer.api.policy import Policy, load_policy
+    from dreamer.api.run import Run
+    from dreamer.api.world import load_world_model
 
-__all__ = ["load_policy"]
+__all__ = ["DreamerError", "Policy", "Run", "fit", "load_policy", "load_world_model"]
+
+# Imported at first use, because helper processes start faster without torch.
+_HOMES = {
+    "fit": "fitting",
+    "Run": "run",
+    "Policy": "policy",
+    "load_policy": "policy",
+    "load_world_model": "world",
+}
 
 
-def load_policy(run_dir: str | Path) -> Policy:
-    """Load the newest sound checkpoint of a run as a deterministic, recurrent policy on the CPU."""
-    # Not at the top: helper processes start faster without torch.
-    from dreamer.api.policy import Policy
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dreamer' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"dreamer.api.{_HOMES[name]}"), name)
 
-    return Policy.load(run_dir)
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

@@ -8,15 +8,16 @@ from typing import Annotated
 
 import torch
 
+from dreamer.api.policy import restored
 from dreamer.cli.command import read_settings, run_command
 from dreamer.collection.protocol import Job
 from dreamer.diagnosis.measures import measure
 from dreamer.diagnosis.page import conclusion, page, shown
 from dreamer.diagnosis.verdict import checks, suspect
-from dreamer.errors import DreamerError, explain, import_extra, user_path
+from dreamer.errors import DreamerError, explain, user_path
 from dreamer.models.agent import Agent
 from dreamer.records import allocate_columns
-from dreamer.runs.checkpoints import Checkpoint, load_newest
+from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
 from dreamer.runs.files import write_durably
 from dreamer.runs.metrics import read_metrics
 from dreamer.settings.config import Whole
@@ -27,6 +28,8 @@ from dreamer.system.devices import configure_process
 @dataclasses.dataclass(frozen=True)
 class Settings:
     run_dir: str
+    checkpoint: Choice
+    trust: bool
     steps: Annotated[int, Range(20, 100_000)]
     seed: Whole
     out: str | None
@@ -46,18 +49,20 @@ def play(checkpoint: Checkpoint, agent: Agent, steps: int, seed: int) -> dict[st
 
 def main() -> None:
     settings = read_settings(Settings, "diagnose", __doc__)
-    import_extra("matplotlib", "plot")
     configure_process(threads=1)
-    checkpoint = load_newest(settings.run_dir)
-    config, run_dir = checkpoint.config, checkpoint.path.parents[1]
+    checkpoint = load_for_use(
+        settings.run_dir, settings.checkpoint, settings.trust, ("env", "model")
+    )
+    config, run_dir = checkpoint.config, checkpoint.run_dir
     out = user_path(settings.out) if settings.out else run_dir / "diagnosis.html"
     if out.is_dir():
         raise DreamerError(f"out={out} is a folder. Give a file name, such as diagnosis.html.")
     # The user's terms have no part in what is measured.
     learner = dataclasses.replace(config.learner, terms={})
-    agent = Agent(config.model, learner, checkpoint.spaces, torch.device("cpu")).eval()
-    tensors, metrics = checkpoint.tensors(), read_metrics(run_dir)
-    agent.load_state_dict({key: tensors[f"agent.{key}"] for key in agent.state_dict()})
+    cpu, metrics = torch.device("cpu"), read_metrics(run_dir)
+    agent = restored(
+        lambda: Agent(config.model, learner, checkpoint.spaces, cpu), checkpoint, "agent."
+    )
 
     rows = play(checkpoint, agent, settings.steps, settings.seed)
     measures = measure(agent, learner, rows, settings.seed)

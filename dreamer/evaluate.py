@@ -1,4 +1,4 @@
-"""Play episodes with a run's newest checkpoint. The last line printed is JSON."""
+"""Play episodes with a run's latest or best checkpoint. The last line printed is JSON."""
 
 import functools
 import json
@@ -8,19 +8,24 @@ import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from dreamer.api.policy import load_controller
 from dreamer.cli.command import read_settings, run_command
 from dreamer.collection.evaluation import play_episodes
 from dreamer.envs.isolated import Isolated
+from dreamer.envs.lifetime import close_all
 from dreamer.envs.mistakes import describe
+from dreamer.envs.opening import make_environment
 from dreamer.envs.protocol import Environment
 from dreamer.errors import DreamerError, explain
 from dreamer.models.agent import Controller
-from dreamer.runs.checkpoints import load_newest
+from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
+from dreamer.runs.monitor import mean_info
+from dreamer.runs.user_code import admit_code
 from dreamer.runs.video import VideoWriter
-from dreamer.settings.config import Config, Count, Whole
+from dreamer.settings.config import Config, Count, EnvConfig, Whole
+from dreamer.settings.imports import PASSED
 from dreamer.spaces import Spaces
 from dreamer.system.devices import configure_process
 from dreamer.system.signals import STOPS, handle_signals
@@ -29,8 +34,17 @@ log = logging.getLogger("dreamer.evaluate")
 
 
 @dataclass(frozen=True)
+class EnvChanges:
+    kwargs: dict[str, Any]
+    wrappers: list[str] | None
+
+
+@dataclass(frozen=True)
 class Settings:
     run_dir: str
+    checkpoint: Choice
+    trust: bool
+    env: EnvChanges
     episodes: Count
     video: Literal["auto", "true", "false"]
     seed: Whole
@@ -41,18 +55,26 @@ def main() -> None:
     configure_process(threads=1)
     # Unwinding closes the environment, which the default action of a signal would not.
     handle_signals(lambda number, _: sys.exit(128 + number) if number in STOPS else None)
-    checkpoint = load_newest(settings.run_dir)
+    checkpoint = _load(settings)
     config, spaces, controller = checkpoint.config, checkpoint.spaces, load_controller(checkpoint)
     frames = checkpoint.content["counters"]["frames"]
     try:
-        episodes = play_episodes(config, spaces, controller, settings.episodes, settings.seed)
+        episodes = play_episodes(
+            config,
+            spaces,
+            controller,
+            settings.episodes,
+            settings.seed,
+            make=functools.partial(_make_fitting, spaces),
+        )
     except DreamerError:
         raise
     except Exception as error:
         raise DreamerError(f"{config.env.name} failed. {describe(error)}") from None
     video = problem = None
     if settings.video != "false":
-        path = checkpoint.path.parents[1] / "videos" / f"evaluation_{frames:09d}.mp4"
+        changed = "_changed" * (settings.env != EnvChanges({}, None))
+        path = checkpoint.run_dir / "videos" / f"evaluation_{frames:09d}{changed}.mp4"
         try:
             _film(path, config, spaces, controller, settings.seed)
             video = str(path)
@@ -64,14 +86,47 @@ def main() -> None:
         log.warning("%s", problem)
     returns = [episode.total_reward for episode in episodes]
     summary = {"return_mean": statistics.fmean(returns), "return_std": statistics.pstdev(returns)}
+    info = mean_info([episode.info for episode in episodes], config.log.info)
     print(
         json.dumps(
-            summary
+            info
+            | summary
             | {"returns": returns, "episodes": len(returns), "frames": frames, "video": video}
         )
     )
     if problem and settings.video == "true":
         raise DreamerError(problem)
+
+
+def _load(settings: Settings) -> Checkpoint:
+    """With the environment that `settings` ask for in its config."""
+    path, content = checkpoint = load_newest(settings.run_dir, settings.checkpoint)
+    config, wrappers = content["config"], settings.env.wrappers
+    if wrappers is not None:
+        config["env"]["wrappers"] = wrappers
+    own = [("env.wrappers", each) for each in wrappers or () if not each.startswith(PASSED)]
+    config = admit_code(config, checkpoint.run_dir, settings.trust, ("env", "model"), own)
+    config["env"]["kwargs"] |= settings.env.kwargs
+    return Checkpoint(path, content | {"config": config})
+
+
+def _make_fitting(spaces: Spaces, config: EnvConfig, seed: int) -> Environment:
+    """Bounds may have changed. Observations are checked as they come."""
+    env = make_environment(config, seed)
+    learnt, wanted = (
+        [
+            f"{f.name('action')} {list(f.classes if f.kind == 'category' else f.shape)} {f.kind}"
+            for f in actions
+        ]
+        for actions in (spaces.actions, env.spaces.actions)
+    )
+    if learnt != wanted:
+        close_all([env], config.close_timeout)
+        raise DreamerError(
+            f"The policy gives {', '.join(learnt)}, but {config.name} now takes "
+            f"{', '.join(wanted)}. Keep its action space as it was in training."
+        )
+    return env
 
 
 def _film(path: Path, config: Config, spaces: Spaces, controller: Controller, seed: int) -> None:

@@ -16,7 +16,7 @@ from dreamer.envs.pictures import Picture
 from dreamer.errors import DreamerError, explain, import_extra, user_path
 from dreamer.models.agent import Controller
 from dreamer.models.rssm import State
-from dreamer.runs.checkpoints import load_newest
+from dreamer.runs.checkpoints import Choice, load_for_use
 from dreamer.runs.files import write_durably
 from dreamer.spaces import FAR, Field, Spaces
 
@@ -26,6 +26,8 @@ TIMED_STEPS = 200
 @dataclass(frozen=True)
 class Settings:
     run_dir: str
+    checkpoint: Choice
+    trust: bool
     out: str | None
 
 
@@ -148,8 +150,8 @@ def export_onnx(
 def main() -> None:
     settings = read_settings(Settings, "export", __doc__)
     runtime = import_extra("onnxruntime", "export")
-    checkpoint = load_newest(settings.run_dir)
-    out = user_path(settings.out) if settings.out else checkpoint.path.parents[1] / "policy.onnx"
+    checkpoint = load_for_use(settings.run_dir, settings.checkpoint, settings.trust)
+    out = user_path(settings.out) if settings.out else checkpoint.run_dir / "policy.onnx"
     if out.is_dir():
         raise DreamerError(f"out={out} is a folder. Give a file name, such as policy.onnx.")
     model, inputs = export_onnx(

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from dreamer.cli.command import read_settings, run_command
-from dreamer.errors import DreamerError, explain, import_extra, suggest, user_path
+from dreamer.errors import DreamerError, explain, suggest, user_path
 from dreamer.runs.curves import Curve, Task, find_runs, run_curves
 from dreamer.runs.published import plain, reference_curves
 
@@ -37,9 +39,7 @@ def draw(
 ) -> Any:
     """Our curves are named in their panel. A method looks the same in all, and is named below."""
     columns, rows = min(len(ours), COLUMNS), math.ceil(len(ours) / COLUMNS)
-    figure = import_extra("matplotlib.figure", "plot").Figure(
-        (4.8 * columns, 3.4 * rows), layout="constrained"
-    )
+    figure: Any = Figure((4.8 * columns, 3.4 * rows), layout="constrained")
     colours = (f"C{index}" for index in itertools.count(max(map(len, ours.values()))))
     looks = zip(colours, itertools.cycle(MARKERS), strict=False)
     method_looks, method_lines = defaultdict[str, tuple[str, str]](lambda: next(looks)), {}
@@ -61,9 +61,7 @@ def draw(
                 **{"color": colour, "ls": "--", "marker": marker, "lw": 1, "ms": 3, "zorder": 1.5},
             )
         axes.set(xlabel=x, ylabel=metric, xlim=(0, end))
-        axes.xaxis.set_major_formatter(
-            import_extra("matplotlib.ticker", "plot").EngFormatter(sep="")
-        )
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
     if method_lines:
         figure.legend(

@@ -88,7 +88,8 @@ def _train(config: Config, stop: StopSignal, launched_at: float) -> int:
         )
 
     try:
-        return 0 if train(config, stop, launched_at) else 128 + (stop.number or signal.SIGTERM)
+        complete = train(config, stop, launched_at).complete
+        return 0 if complete else 128 + (stop.number or signal.SIGTERM)
     except Interrupted:
         return 128 + stop.number
 

@@ -25,6 +25,17 @@ def no_wandb_account(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_state_folder(tmp_path_factory, worker_id):
+    """Where training notes the code that it has used. pytest's workers share it."""
+    own = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "XDG_STATE_HOME", str((own if worker_id == "master" else own.parent) / "state")
+        )
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import yaml
 from toy_envs import assert_counter_rows_are_whole
 
 from dreamer.collection.protocol import Job
@@ -52,6 +53,9 @@ SMALL_RUN = (
     *("collector.rollout_length=8", "log.report_every_frames=0", "log.every_frames=100"),
     *("compile=auto", "precision=float32", "device=cpu", "wandb.mode=disabled"),
 )
+SMALL = {  # The same for `fit`.
+    key: yaml.safe_load(value) for key, value in (each.split("=") for each in SMALL_RUN)
+} | {"threads": 1, "collector": "inline"}
 
 VECTOR = Field(("vector",), "vector", (5,), "float32")
 CATEGORY = Field(("category",), "category", (2,), "int64", (0, 0), (2, 3))
@@ -253,6 +257,10 @@ def wait_for(condition, seconds=PATIENCE):
 def latest(run_dir, key):
     rows = read_metrics(run_dir) if (run_dir / "metrics.jsonl").exists() else []
     return next((row[key] for row in reversed(rows) if key in row), 0)
+
+
+def values(rows, key):
+    return [row[key] for row in rows if key in row]
 
 
 def assert_refused(result, *words):

@@ -6,8 +6,9 @@ that has rendered through Mesa.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,21 +18,43 @@ from dreamer.errors import DreamerError
 from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
 from dreamer.records import numpy_views, observation_layout
-from dreamer.runs.checkpoints import Checkpoint, load_newest
+from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
+from dreamer.runs.compatibility import check_tensors
 from dreamer.spaces import Spaces
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+def load_policy(
+    run_dir: str | Path, checkpoint: Choice = "latest", *, trust: bool = False
+) -> Policy:
+    """A run's policy, on the CPU: its "latest", or its "best" by evaluation return.
+
+    `trust` lets a run that someone else made run the code of an encoder that it names.
+    """
+    saved = load_for_use(run_dir, checkpoint, trust)
+    return Policy(load_controller(saved), saved.spaces, saved.config.env.action_repeat)
 
 
 def load_controller(checkpoint: Checkpoint) -> Controller:
+    model, spaces = checkpoint.config.model, checkpoint.spaces
+    return restored(lambda: Controller(model, spaces, torch.device("cpu")), checkpoint, "agent.")
+
+
+def restored(build: Callable[[], Module], checkpoint: Checkpoint, prefix: str) -> Module:
+    """Networks for use, with the checkpoint's tensors under `prefix`."""
     with torch.random.fork_rng(devices=[]):  # Building draws weights; spare the caller's seed.
-        controller = Controller(checkpoint.config.model, checkpoint.spaces, torch.device("cpu"))
+        module = build().float()
     tensors = checkpoint.tensors()
-    controller.load_state_dict({key: tensors[f"agent.{key}"] for key in controller.state_dict()})
-    return controller.requires_grad_(False)
+    check_tensors(tensors, module.state_dict(prefix=prefix))
+    module.load_state_dict({key: tensors[prefix + key] for key in module.state_dict()})
+    return module.eval().requires_grad_(False)
 
 
 class Policy:
-    """Maps observations to actions, both in the environment's own types and units.
+    """A trained actor, on the world model's state (Hafner et al., 2020, "Dream to Control").
 
+    It maps observations to actions, both in the environment's own types and units.
     It is recurrent: call `reset` at the start of each episode. It was trained to hold each action
     for `action_repeat` simulator steps.
     """
@@ -44,10 +67,8 @@ class Policy:
 
     @staticmethod
     def load(run_dir: str | Path) -> Policy:
-        checkpoint = load_newest(run_dir)
-        return Policy(
-            load_controller(checkpoint), checkpoint.spaces, checkpoint.config.env.action_repeat
-        )
+        """The same as `load_policy`."""
+        return load_policy(run_dir)
 
     def reset(self, mask: Any = None) -> None:
         """Forget the past: all of it, or that of the batch entries where `mask` is true."""

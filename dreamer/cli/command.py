@@ -35,10 +35,11 @@ class _AboveTheBar(logging.Handler):
 
 def make_parser(name: str, description: str | None, settings: str = "") -> argparse.ArgumentParser:
     """`settings` names another command, if this one takes the same keys."""
+    files = [f"{settings or name}.yaml", *["recipe_keys.txt"] * ("train" in (name, settings))]
     parser = _Parser(
         prog=f"python -m dreamer.{name}",
         description=description,
-        epilog=(CONFIGS / f"{settings or name}.yaml").read_text(),
+        epilog="".join((CONFIGS / file).read_text() for file in files),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")

@@ -12,6 +12,7 @@ import torch
 
 from dreamer.collection.stepper import Episode
 from dreamer.envs.codec import Codec, pick
+from dreamer.envs.info import numbers_in
 from dreamer.envs.lifetime import (
     close_all,
     closed_after,
@@ -55,11 +56,12 @@ def play_episodes(
     """
     codec, played = Codec(spaces), []
     seeds = np.random.SeedSequence([SEED_DOMAIN, seed]).generate_state(episodes).tolist()
-    width, limit = BATCH if config.env.suite == "dmc" else 1, config.env.close_timeout
+    side_by_side = config.env.suite == "dmc" and config.env.instances in ("auto", "many")
+    width, limit = BATCH if side_by_side else 1, config.env.close_timeout
     with generators_kept(), closed_after([], limit) as envs:
         seed_generators(seeds[0])
         for start in range(0, episodes, width):
-            if envs and width == 1:
+            if envs and config.env.suite != "dmc":
                 envs[0].seed = seeds[start]
             else:
                 close_all([envs.pop() for _ in range(len(envs))], limit)
@@ -79,6 +81,7 @@ def _play(
     observation = allocate_columns(observation_layout(codec.spaces), (len(envs),))
     columns, running = numpy_views(observation), dict(enumerate(envs))
     totals, lengths = [0.0] * len(envs), [0] * len(envs)
+    infos: list[dict[str, float]] = [{}] * len(envs)
     for index, env in running.items():
         codec.write(env.reset(), columns, index)
     for step in range(config.eval.max_steps):
@@ -91,14 +94,15 @@ def _play(
             transition = env.step(pick(actions, index))
             totals[index] += float(transition.reward)
             lengths[index] += 1
-            if transition.is_last:
+            if transition.is_last or lengths[index] == config.eval.max_steps:
+                infos[index] = numbers_in(transition.info)
                 del running[index]
             else:
                 codec.write(transition.observation, columns, index)
         on_step(envs[0])
         if not running:
             break
-    return list(map(Episode, totals, lengths))
+    return list(map(Episode, totals, lengths, infos))
 
 
 class Evaluator:

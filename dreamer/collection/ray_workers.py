@@ -21,6 +21,7 @@ from dreamer.collection.stepper import Summary
 from dreamer.errors import DreamerError, import_extra
 from dreamer.records import allocate, numpy_views
 from dreamer.settings.config import Config
+from dreamer.settings.imports import named_code
 from dreamer.system.devices import available_cores, configure_process
 from dreamer.system.processes import Failure
 
@@ -155,7 +156,9 @@ def local_ray() -> Iterator[Any]:
 
 def _connect(config: Config) -> Any:
     address, handler = config.collector.address, signal.getsignal(signal.SIGTERM)
-    modules = _user_modules(config.env.id)  # Ray fails on an empty list.
+    named = {code for _, code in named_code(dataclasses.asdict(config))}
+    modules = sorted({path for code in named for path in _user_modules(code)})
+    # Ray fails on an empty list.
     options = {"runtime_env": {"py_modules": modules} if modules else {}, "logging_level": "error"}
     try:
         if address is None:
@@ -185,9 +188,9 @@ def _connect(config: Config) -> Any:
         signal.signal(signal.SIGTERM, handler)  # `ray.init` replaces it.
 
 
-def _user_modules(env_id: str | None) -> list[str]:
-    """The file or package named in `module:Name-v0`, unless it is an installed one."""
-    module = (env_id or "").rpartition(":")[0].partition(".")[0]
+def _user_modules(code: str) -> list[str]:
+    """The file or package named in `module:name`, unless it is an installed one."""
+    module = code.rpartition(":")[0].partition(".")[0]
     spec = importlib.util.find_spec(module) if module else None
     if spec is None:
         return []

@@ -11,6 +11,7 @@ import torch
 
 from dreamer.envs.codec import Codec, leaf, pick
 from dreamer.envs.contrast import beyond_scale
+from dreamer.envs.info import numbers_in
 from dreamer.envs.isolated import Crashed, Isolated
 from dreamer.envs.lifetime import close_all, seed_generators
 from dreamer.envs.mistakes import describe
@@ -40,6 +41,7 @@ Rows = dict[str, np.ndarray]  # One for each environment: [envs, ...].
 class Episode(NamedTuple):
     total_reward: float
     length: int  # Agent steps.
+    info: dict[str, float]  # The numbers in its last step's.
 
 
 @dataclass
@@ -168,7 +170,8 @@ class Stepper:
         lane.running, lane.total_reward, lane.length = True, 0.0, 0
 
     def _record(self, index: int, rows: Rows, transition: Transition, summary: Summary) -> None:
-        lane, (observation, reward, is_last, is_terminal, frames) = self.lanes[index], transition
+        lane = self.lanes[index]
+        observation, reward, is_last, is_terminal, frames, info = transition
         if not abs(reward) <= FLOAT32_MAX:
             raise FloatingPointError(f"The reward is {reward}.")
         if is_last:
@@ -191,7 +194,9 @@ class Stepper:
             lane.running = False
         scored = is_last or (summary.evaluating and lane.length == self._config.eval.max_steps)
         if scored and (not summary.evaluating or lane.to_evaluate > 0):
-            summary.episodes.append(Episode(float(lane.total_reward), lane.length))
+            summary.episodes.append(
+                Episode(float(lane.total_reward), lane.length, numbers_in(info))
+            )
             lane.to_evaluate -= summary.evaluating
             if not is_last and lane.to_evaluate:
                 self._abandon(lane)

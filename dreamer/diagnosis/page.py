@@ -7,11 +7,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from dreamer.diagnosis.measures import Measures
 from dreamer.diagnosis.verdict import ADVICE, Check, suspect
-from dreamer.errors import import_extra
 
 Metrics = Sequence[Mapping[str, float]]
 STYLE = """body { font: 16px/1.5 sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em }
@@ -52,7 +52,7 @@ def page(title: str, measures: Measures, found: Sequence[Check], metrics: Metric
 
 
 def _figure(measures: Measures, metrics: Metrics) -> Any:
-    figure = import_extra("matplotlib.figure", "plot").Figure((13, 10.5), layout="constrained")
+    figure = Figure((13, 10.5), layout="constrained")
     panels = iter(figure.subplots(3, 3).flat)
     returns, open_loop = measures.returns, measures.open_loop
 

@@ -5,12 +5,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from dreamer.envs.codec import Codec, WithMask, as_array, leaf, pick
 from dreamer.envs.gym import SEEDS, checked_reset, checked_step, find_method, frame_rate, rendered
 from dreamer.envs.gym_spaces import mask_names, read_spaces
-from dreamer.envs.making import gymnasium, no_arguments
+from dreamer.envs.info import info_of_copy
+from dreamer.envs.making import no_arguments
 from dreamer.envs.protocol import Transition
 from dreamer.envs.rendering import as_rgb
 from dreamer.errors import DreamerError
@@ -46,7 +48,9 @@ class Batched:
         self.spaces = read_spaces(
             self.observation_space, getattr(env, "single_action_space", None), config, "single_"
         )
-        self._batch_space = gymnasium.vector.utils.batch_space(self.observation_space, self.size)
+        self._batch_space = gymnasium.vector.utils.batch_space(
+            env.single_observation_space, self.size
+        )
         mode = env.metadata.get("autoreset_mode", NEXT_STEP)
         self._mode = getattr(mode, "value", mode)
         if self._mode not in (NEXT_STEP, SAME_STEP, DISABLED):
@@ -87,13 +91,16 @@ class Batched:
         elif ended.any():
             arrived, restarted = copy.deepcopy(observations), ended  # The reset may reuse arrays.
             starts = self._split(*checked_reset(self._env, options={"reset_mask": ended}))
+
+        def transition(i: int) -> Transition:
+            # Only an ending reads it, and evaluation, which may cut the first copy's episode.
+            own = info_of_copy(info or {}, i) if ended[i] or i == 0 else {}
+            flags = bool(ended[i]), bool(terminated[i])
+            return Transition(arrived[i], float(rewards[i]), *flags, 1, own.get("final_info", own))
+
         return [
             Arrival(
-                None
-                if restarted[i] and self._mode == NEXT_STEP
-                else Transition(
-                    arrived[i], float(rewards[i]), bool(ended[i]), bool(terminated[i]), 1
-                ),
+                None if restarted[i] and self._mode == NEXT_STEP else transition(i),
                 starts[i] if restarted[i] else None,
             )
             for i in range(self.size)
@@ -107,7 +114,8 @@ class Batched:
         masked = self.spaces.masked or isinstance(self._latest[0], WithMask)
         codec, generator = Codec(self.spaces.with_mask(masked)), np.random.default_rng(0)
         actions = [action, *(codec.random_action(other, generator) for other in self._latest[1:])]
-        space, utils = self._env.single_action_space, gymnasium.vector.utils
+        space = self._env.single_action_space
+        utils: Any = gymnasium.vector.utils
         arrivals = self.step_all(
             utils.concatenate(space, actions, utils.create_empty_array(space, self.size))
         )

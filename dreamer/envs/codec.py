@@ -99,7 +99,7 @@ class Codec:
                     start += classes
                 values = np.stack(chosen, 1) + low
             leaves.append((field.path, values.astype(field.dtype).reshape(-1, *field.shape)))
-        return _nest(dict(leaves), self.spaces.action_tuples)
+        return nest(dict(leaves), self.spaces.action_tuples)
 
     def random_action(
         self, observation: Any, generator: np.random.Generator, reach: float = 1.0
@@ -111,18 +111,19 @@ class Codec:
         return pick(self.actions(scores[None]), 0)
 
 
-def leaf(observation: Any, field: Field) -> np.ndarray:
+def leaf(observation: Any, field: Field, what: str = "Observation") -> np.ndarray:
     """The numbers that `field` describes."""
     if isinstance(observation, WithMask):
         observation = observation.observation
-    value = _lookup(observation, field.path, "Observation")
+    value = _lookup(observation, field.path, what)
     try:
         array = as_array(value)
     except ValueError:  # Ragged.
         array = np.asarray(None)
     if array.dtype.kind not in "fiub":
         raise SpaceError(
-            f"Observation '{field.name()}' should be {field.dtype} numbers, but is {value!r:.60}."
+            f"{what} '{field.name(what.lower())}' should be {field.dtype} numbers, "
+            f"but is {value!r:.60}."
         )
     return array
 
@@ -171,9 +172,10 @@ def _flatten(parts: Any) -> np.ndarray:
     return as_array(parts).ravel()
 
 
-def _nest(leaves: dict[KeyPath, np.ndarray], tuples: tuple[KeyPath, ...], at: KeyPath = ()) -> Any:
+def nest(leaves: dict[KeyPath, np.ndarray], tuples: tuple[KeyPath, ...], at: KeyPath = ()) -> Any:
+    """The structure that has `leaves`: dicts, and a tuple at each of the paths `tuples`."""
     if at in leaves:
         return leaves[at]
     keys = dict.fromkeys(path[len(at)] for path in leaves if path[: len(at)] == at)
-    nested = {key: _nest(leaves, tuples, (*at, key)) for key in keys}
+    nested = {key: nest(leaves, tuples, (*at, key)) for key in keys}
     return tuple(nested[index] for index in range(len(nested))) if at in tuples else nested

@@ -15,20 +15,17 @@ from dreamer.settings.config import EnvConfig
 from dreamer.spaces import IMAGE_SIZE, Field, Spaces
 
 VIDEO_SIZE = 256
+FREE_CAMERA = -1  # MuJoCo's own, for a model that has none.
 
 
 class ControlSuite:
+    """A task of the suite (Tassa et al., 2018), without what dm_control spends on each frame."""
+
     def __init__(self, config: EnvConfig, seed: int, video: bool = False) -> None:
         self._config = config
-        # quadruped-escape uploads its terrain to a GL context.
-        select_backend(needed=video or config.obs == "pixels" or config.name == "quadruped-escape")
-        self._env = _load(config, seed)
-        self._cameras: dict[int, Any] = {}
+        self._env = load_task(config, seed, video)
+        self._cameras = Cameras(self._env, config)
         self.seconds_per_step = self._env.control_timestep() * config.action_repeat
-        if config.camera >= self._env.physics.model.ncam and (video or config.obs == "pixels"):
-            raise DreamerError(
-                f"env.camera must be below {self._env.physics.model.ncam} for {config.domain}."
-            )
         if config.obs == "pixels":
             fields = [
                 Field(("image",), "image", (IMAGE_SIZE, IMAGE_SIZE, 3), "uint8", (0,), (255,))
@@ -61,31 +58,56 @@ class ControlSuite:
                 return Transition(self._observe(), reward, step.last(), step.discount == 0, frames)
 
     def render(self) -> np.ndarray:
-        return self._picture(VIDEO_SIZE)
+        return self._cameras.picture(VIDEO_SIZE)
 
     def close(self) -> None:
-        self._cameras.clear()
-        self._env.physics.free()  # Left to the interpreter's exit, OSMesa prints tracebacks.
+        self._cameras.close()
 
     def _observe(self) -> Any:
         if self._config.obs == "pixels":
-            return {"image": self._picture(IMAGE_SIZE)}
+            return {"image": self._cameras.picture(IMAGE_SIZE)}
         return self._observe_state(self._env.physics)
 
-    def _picture(self, size: int) -> np.ndarray:
+
+class Cameras:
+    """Pictures from `env.camera` of a dm_control environment."""
+
+    def __init__(self, env: Any, config: EnvConfig) -> None:
+        self._env, self._config = env, config
+        self._by_size: dict[int, Any] = {}
+        self._model: Any = None
+
+    def picture(self, size: int) -> np.ndarray:
+        """uint8 [size, size, 3]"""
+        physics = getattr(self._env, "physics", None)
+        if physics is None:
+            raise DreamerError(f"{self._config.name} gives no pixels or video: it has no physics.")
+        if physics.model is not self._model:  # Composer builds a new one for each episode.
+            self._model, self._by_size = physics.model, {}
+        if size not in self._by_size:
+            self._by_size[size] = self._open(physics, size)
+        return np.array(self._by_size[size].render())  # The camera reuses its buffer.
+
+    def close(self) -> None:
+        self._by_size.clear()
+        if hasattr(getattr(self._env, "physics", None), "free"):
+            self._env.physics.free()  # Left to the exit, OSMesa prints tracebacks.
+
+    def _open(self, physics: Any, size: int) -> Any:
         import mujoco
         from dm_control.mujoco import Camera
 
-        physics = self._env.physics
-        if size not in self._cameras:
-            if self._config.cheap_rendering:
-                physics.model.vis.quality.offsamples = 0
-                physics.model.vis.quality.shadowsize = 0
-            self._cameras[size] = camera = Camera(physics, size, size, self._config.camera)
-            if self._config.cheap_rendering:
-                camera.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
-                camera.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
-        return np.array(self._cameras[size].render())  # The camera reuses its buffer.
+        config, count = self._config, physics.model.ncam
+        if config.camera >= max(1, count):
+            raise DreamerError(f"env.camera must be below {max(1, count)} for {config.name}.")
+        if config.cheap_rendering:
+            physics.model.vis.quality.offsamples = 0
+            physics.model.vis.quality.shadowsize = 0
+        camera = Camera(physics, size, size, config.camera if count else FREE_CAMERA)
+        if config.cheap_rendering:
+            camera.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
+            camera.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        return camera
 
 
 class _Remembering:
@@ -141,7 +163,9 @@ def _lean_step(physics: Any) -> Callable[..., None]:
     return step
 
 
-def _load(config: EnvConfig, seed: int) -> Any:
+def load_task(config: EnvConfig, seed: int, video: bool) -> Any:
+    # quadruped-escape uploads its terrain to a GL context.
+    select_backend(needed=video or config.obs == "pixels" or config.name == "quadruped-escape")
     from dm_control import suite
 
     # MuJoCo warns about the suite's own model files at every load, and we report divergence.

@@ -2,17 +2,16 @@
 
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from dreamer.errors import DreamerError, import_extra, suggest
-
-gymnasium = import_extra("gymnasium", "gym")
 
 MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 VIDEO_SIZE = 256
 
 
-class Atari(gymnasium.Wrapper):  # type: ignore[name-defined]
+class Atari(gymnasium.Wrapper):
     """Atari 100k (Kaiser et al., 2020), one frame a step; `env.action_repeat` skips them.
 
     No sticky actions, a game's own action set, up to 30 idle frames at the start, and episodes of
@@ -42,7 +41,7 @@ class Atari(gymnasium.Wrapper):  # type: ignore[name-defined]
         return np.maximum(previous, self._frame), *rest  # Some sprites show in every other frame.
 
 
-class MinAtar(gymnasium.Wrapper):  # type: ignore[name-defined]
+class MinAtar(gymnasium.Wrapper):
     """MinAtar (Young and Tian, 2019), version 1: sticky actions, and a game's own action set."""
 
     def __init__(self, game: str, **kwargs: Any) -> None:
@@ -52,11 +51,11 @@ class MinAtar(gymnasium.Wrapper):  # type: ignore[name-defined]
         self.metadata = {"render_fps": 10}
 
     def render(self) -> np.ndarray:
-        cells = self.env.render()
+        cells: Any = self.env.render()
         return cells.repeat(VIDEO_SIZE // len(cells), 0).repeat(VIDEO_SIZE // len(cells), 1)
 
 
-class Crafter(gymnasium.Env):  # type: ignore[name-defined]
+class Crafter(gymnasium.Env):
     """Crafter (Hafner, 2022), with rewards. Death is terminal, and its time limit is not."""
 
     def __init__(self, task: None = None, **kwargs: Any) -> None:

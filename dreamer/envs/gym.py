@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from dreamer.envs import mistakes
 from dreamer.envs.codec import WithMask, as_array
 from dreamer.envs.gym_spaces import mask_names, read_spaces
-from dreamer.envs.making import gymnasium, no_arguments
+from dreamer.envs.making import no_arguments
 from dreamer.envs.protocol import Transition
 from dreamer.envs.rendering import as_rgb
 from dreamer.errors import DreamerError
@@ -54,7 +55,7 @@ class Gymnasium:
             total, frames, is_last = total + reward, frames + 1, bool(terminated or truncated)
             if frames == self._config.action_repeat or is_last:
                 observation = self._observe(observation, None if is_last else info or {})
-                return Transition(observation, total, is_last, bool(terminated), frames)
+                return Transition(observation, total, is_last, bool(terminated), frames, info)
 
     def render(self) -> np.ndarray:
         return as_rgb(rendered(self._env, self._config))

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from dreamer.envs import routing
-from dreamer.envs.making import gymnasium
 from dreamer.errors import DreamerError
 from dreamer.settings.config import EnvConfig
 from dreamer.spaces import Field, KeyPath, Spaces

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dreamer.envs.info import numbers_in
 from dreamer.envs.lifetime import closed_after, dismiss, dismissible, seed_generators
 from dreamer.envs.mistakes import RemoteError, describe
 from dreamer.envs.opening import make_environment
@@ -61,6 +62,12 @@ class Isolated:
         return pickle.loads(answer)
 
 
+def _portable(result: Any) -> Any:
+    """`info` may hold anything, and only its numbers are used."""
+    is_step = isinstance(result, Transition)
+    return result._replace(info=numbers_in(result.info)) if is_step else result
+
+
 def _serve(connection: Connection, config: EnvConfig, seed: int, video: bool) -> None:
     seed_generators(seed)
 
@@ -71,7 +78,7 @@ def _serve(connection: Connection, config: EnvConfig, seed: int, video: bool) ->
     def answer(call: Any, *arguments: Any) -> None:
         try:
             # The connection's own pickler would put tensors in shared memory.
-            result: Any = pickle.dumps(call(*arguments))
+            result: Any = pickle.dumps(_portable(call(*arguments)))
         except DreamerError:
             raise
         except Exception as error:

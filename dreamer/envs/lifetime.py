@@ -67,12 +67,13 @@ def time_limit(seconds: float) -> Iterator[None]:
         raise Overdue
 
     previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    callers_timer = signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+        signal.setitimer(signal.ITIMER_REAL, *callers_timer)
 
 
 def close_all(envs: Iterable[Any], seconds: float) -> None:

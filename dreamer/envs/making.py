@@ -1,4 +1,4 @@
-"""Construct a Gymnasium environment, single or batched, or say what stands in the way."""
+"""Construct an environment with its wrappers, as a Gymnasium one, or say what is in the way."""
 
 import dataclasses
 import importlib
@@ -10,13 +10,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import gymnasium
+
+from dreamer.envs.dm_adapter import FromDmEnv
+from dreamer.envs.dmc import load_task
 from dreamer.envs.games import GAMES
+from dreamer.envs.lifetime import close_all
 from dreamer.envs.mistakes import describe, users_frame
 from dreamer.envs.rendering import NoRenderer, select_backend
-from dreamer.errors import DreamerError, import_extra
+from dreamer.errors import DreamerError
 from dreamer.settings.config import EnvConfig
+from dreamer.settings.imports import Passed, imported
 
-gymnasium = import_extra("gymnasium", "gym")
+# How a wrapper for Gymnasium fails on a dm_env environment.
+WANTS_GYMNASIUM = r"gymnasium\.Env|no attribute '(\w+_space|unwrapped|spec|metadata)'"
 
 
 class _MadeABatch(Exception):
@@ -27,14 +34,24 @@ def is_batched(env: Any) -> bool:
     return isinstance(env, gymnasium.vector.VectorEnv)
 
 
-def make(config: EnvConfig, renders: bool, copies: int) -> Any:
-    if config.suite != "gym":
-        return _explained(config, GAMES[config.suite], config.task, **config.kwargs)
-    if not renders:
-        return _explained(config, _construct, config, config.kwargs, copies)
-    with suppress(NoRenderer):  # Left to itself, MuJoCo opens a window. Others need no GL.
-        select_backend(needed=True)
-    return _explained(config, _construct_rendering, config, copies)
+def make(config: EnvConfig, seed: int, renders: bool, copies: int) -> Any:
+    if config.suite == "dmc":
+        env = load_task(config, seed, renders)
+    elif config.suite != "gym":
+        env = _explained(config, GAMES[config.suite], config.task, **config.kwargs)
+    elif renders:
+        with suppress(NoRenderer):  # Left to itself, MuJoCo opens a window. Others need no GL.
+            select_backend(needed=True)
+        env = _explained(config, _construct_rendering, config, seed, copies)
+    else:
+        env = _explained(config, _construct, config, config.kwargs, seed, copies)
+    try:
+        for wrapper in config.wrappers:
+            env = _explained(config, _wrap, env, wrapper, config)
+        return FromDmEnv(env, config) if _is_dm_env(env) else env
+    except BaseException:
+        close_all([env], config.close_timeout)
+        raise
 
 
 @contextmanager
@@ -47,22 +64,62 @@ def no_arguments() -> Iterator[None]:
         sys.argv = ours
 
 
-def _construct_rendering(config: EnvConfig, copies: int) -> Any:
+def _construct_rendering(config: EnvConfig, seed: int, copies: int) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not in the possible render_modes")
-            return _construct(config, config.kwargs | {"render_mode": "rgb_array"}, copies)
+            return _construct(config, config.kwargs | {"render_mode": "rgb_array"}, seed, copies)
     except TypeError as error:
         if "unexpected keyword argument 'render_mode'" not in str(error):
             raise
-    return _construct(config, config.kwargs, copies)  # It may draw all the same.
+    return _construct(config, config.kwargs, seed, copies)  # It may draw all the same.
 
 
-def _construct(config: EnvConfig, kwargs: dict[str, Any], copies: int) -> Any:
+def _construct(config: EnvConfig, kwargs: dict[str, Any], seed: int, copies: int) -> Any:
+    if not config.factory:
+        return _from_registry(config, kwargs, copies)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="glfw")  # dm_control looks for a display.
+        factory = imported(config.factory, "env.factory")
+        given = _size(factory, copies, config.batched)
+        for name, parameter in inspect.signature(factory).parameters.items():
+            if name in ("seed", "random") and parameter.default in (None, parameter.empty):
+                given[name] = seed
+        return _checked(factory(**given | kwargs), f"env.factory={config.factory}")
+
+
+def _wrap(env: Any, path: str, config: EnvConfig) -> Any:
+    """A wrapper gets the environment as it is, unless it wants a dm_env one as Gymnasium's."""
+    wrapper = imported(path, "env.wrappers")
+    try:
+        wrapped = wrapper(env)
+    except (AssertionError, AttributeError, TypeError) as error:
+        if not (_is_dm_env(env) and re.search(WANTS_GYMNASIUM, str(error))):
+            raise
+        wrapped = wrapper(FromDmEnv(env, config))
+    return _checked(wrapped, f"{path} in env.wrappers")
+
+
+def _is_dm_env(env: Any) -> bool:
+    return not isinstance(env, gymnasium.Env) and hasattr(env, "action_spec")
+
+
+def _checked(env: Any, maker: str) -> Any:
+    if not (isinstance(env, gymnasium.Env) or is_batched(env) or _is_dm_env(env)):
+        raise DreamerError(
+            f"{maker} must return a gymnasium.Env or a dm_env.Environment, not {env!r:.60}."
+        )
+    return env
+
+
+def _from_registry(config: EnvConfig, kwargs: dict[str, Any], copies: int) -> Any:
     module, _, name = str(config.id).rpartition(":")
-    if module:
-        importlib.import_module(module)
-    spec = gymnasium.registry.get(name)
+    if isinstance(config.id, Passed):  # It is registered only in the process that called `fit`.
+        spec = imported(config.id, "env.id")
+    else:
+        if module:
+            importlib.import_module(module)
+        spec = gymnasium.registry.get(name)
     if spec and spec.vector_entry_point and (config.batched or not spec.entry_point):
         return gymnasium.make_vec(
             spec, vectorization_mode="vector_entry_point", **{"num_envs": copies, **kwargs}
@@ -84,14 +141,19 @@ def _construct(config: EnvConfig, kwargs: dict[str, Any], copies: int) -> Any:
 
 def _catching_batches(create: Any, copies: int, batched: bool) -> Any:
     def create_single(**kwargs: Any) -> Any:
-        size = inspect.signature(create).parameters.get("num_envs")
-        sized = size and (batched or isinstance(create, type) or size.default is size.empty)
-        env = create(**{"num_envs": copies, **kwargs} if sized else kwargs)
+        env = create(**_size(create, copies, batched) | kwargs)
         if is_batched(env):
             raise _MadeABatch(env)
         return env
 
     return create_single
+
+
+def _size(create: Any, copies: int, batched: bool) -> dict[str, Any]:
+    """The argument that asks for `copies`, if `create` is one to take it."""
+    size = inspect.signature(create).parameters.get("num_envs")
+    sized = size and (batched or isinstance(create, type) or size.default is size.empty)
+    return {"num_envs": copies} if sized else {}
 
 
 def _explained(config: EnvConfig, construct: Any, /, *arguments: Any, **kwargs: Any) -> Any:
@@ -118,6 +180,11 @@ def _explained(config: EnvConfig, construct: Any, /, *arguments: Any, **kwargs: 
         if unknown and unknown[1] in config.kwargs:
             raise DreamerError(f"env.kwargs do not suit {config.name}: {cause}.") from None
         missing = re.search(r"missing \d+ required .* '(\w+)'", str(cause))
+        if missing and not users_frame(cause) and construct is _wrap:
+            raise DreamerError(
+                f"{start}: {cause}. A wrapper is given only the environment, so name a function "
+                "that supplies the rest."
+            ) from None
         if missing and not users_frame(cause):
             raise DreamerError(f"{start}: {cause}. Give env.kwargs.{missing[1]}=VALUE.") from None
         raise DreamerError(f"{start}. {describe(cause)}") from None

@@ -24,6 +24,9 @@ ADVICE = {
     r"'numpy\.\w+' object has no attribute '(clamp|cpu|cuda|detach|float|long|numpy|to|unsqueeze"
     r"|dim|clone|abs|norm|pow)_?'|must be (a )?Tensor, not numpy|received an invalid combination "
     r"of arguments - got \(numpy": ARRAYS,
+    r"No OpenGL rendering backend|OpenGL platform library has not been loaded|gladLoadGL": (
+        "If it renders for itself, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
+    ),
     r"No module named 'imageio'": "Run pip install '.[mujoco]' in the dreamer checkout.",
     r"ModuleNotFoundError": "Install that module, or add its folder to PYTHONPATH.",
 }

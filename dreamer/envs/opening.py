@@ -1,5 +1,7 @@
 """Opens the environment that a config describes."""
 
+import dataclasses
+
 from dreamer.envs.lifetime import close_all
 from dreamer.envs.protocol import Environment
 from dreamer.settings.config import EnvConfig
@@ -9,16 +11,19 @@ def make_environment(
     config: EnvConfig, seed: int, video: bool = False, copies: int = 1
 ) -> Environment:
     """With `video`, the environment can `render`. A batched one is asked for `copies` of itself."""
-    # Imported here because dm_control picks its renderer at import, and Gymnasium is optional.
-    if config.suite == "dmc":
+    # Imported here, so that a process pays only for the kind of environment that it holds.
+    if config.suite == "dmc" and not config.wrappers:
         from dreamer.envs.dmc import ControlSuite
 
         return ControlSuite(config, seed, video)
     from dreamer.envs.batched import Batched
+    from dreamer.envs.dm_adapter import FromDmEnv
     from dreamer.envs.gym import Gymnasium
     from dreamer.envs.making import is_batched, make
 
-    env = make(config, video or config.obs == "pixels", copies)
+    env = make(config, seed, video or config.obs == "pixels", copies)
+    if isinstance(env.unwrapped, FromDmEnv):  # Any pixels are among its observations already.
+        config = dataclasses.replace(config, obs="state")
     try:
         return (Batched if is_batched(env) else Gymnasium)(env, config, seed)
     except BaseException:

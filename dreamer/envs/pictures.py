@@ -1,5 +1,6 @@
 """Images of any size, type and bounds as the agent stores them: 64 by 64, in 8 bits."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,23 @@ class Picture:
         """One image of the field's shape -> whole levels [64, 64, C]."""
         image = channels_last(self.field, value)
         return image if self.plain else self.resized(self.levels(image.astype(np.float32), np), np)
+
+    def decode(self, image: np.ndarray) -> np.ndarray:
+        """The inverse, as far as 64 by 64 allow: [..., 64, 64, C] in [0, 1] -> [..., size]."""
+        rows, columns = ((matrix / matrix.sum(0)).T for matrix in self._resizers)
+        unit = np.moveaxis(rows @ np.moveaxis(image.clip(0, 1), -1, -3) @ columns.T, -3, -1)
+        values = unit * self._span
+        if not self.bounded.all():
+            squashed = np.where(self._floored, unit, 2 * unit - 1)
+            logarithm = 2 * abs(squashed) / np.maximum(1 - abs(squashed), 1e-6)
+            far = np.sign(squashed) * np.expm1(logarithm.clip(max=np.log(FAR)))
+            values = np.where(self.bounded, values, far)
+        # The field's channel axes may lie on both sides of its height and width.
+        leading, before = image.shape[:-3], math.prod(self.field.shape[: self.field.height_axis])
+        values = (values + self._origin).reshape(
+            *leading, -1, before, self.field.channels // before
+        )
+        return values.swapaxes(-2, -3).reshape(*leading, -1)
 
     def levels(self, image: Any, library: Any) -> Any:
         """float32 [..., H, W, C] in the environment's units -> from 0 to 255."""

@@ -111,7 +111,7 @@ def _try(send: Send, config: EnvConfig, seed: int, hands_off: bool) -> None:
         spaces, warnings, seen = _first_look(env, config, hands_off)
         if hands_off or config.instances != "auto":
             sharing = Sharing("one" if config.instances == "auto" else config.instances)
-        elif config.suite != "gym":
+        elif config.suite != "gym" and not config.wrappers:
             sharing = Sharing("many")
         elif _prompts:
             sharing = Sharing("one", "It waits for a person")

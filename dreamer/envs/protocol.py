@@ -1,5 +1,6 @@
 """What the rest of the package asks of an environment. Values are in the environment's units."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ class Transition(NamedTuple):
     is_last: bool
     is_terminal: bool
     frames: int
+    info: Mapping[str, Any] | None = None  # Of the last frame.
 
 
 class Environment(Protocol):

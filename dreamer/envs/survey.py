@@ -77,16 +77,16 @@ def _report(connection: Connection, config: EnvConfig, spaces: Spaces, seed: int
                 with closed_after([make_environment(config, seed)], config.close_timeout) as (env,):
                     trials.append(trial(env, codec, steps=REPEATED_STEPS))
                     if last:
-                        survey = _survey(env, codec, config, seed)
+                        survey = _survey(env, codec, seed)
         except Exception as error:
             raise DreamerError(describe(error)) from None
     survey.repeats = np.array_equal(trials[0], trials[1])
     connection.send(survey)
 
 
-def _survey(env: Environment, codec: Codec, config: EnvConfig, seed: int) -> Survey:
+def _survey(env: Environment, codec: Codec, seed: int) -> Survey:
     fields = [field for field in codec.spaces.observations if field.kind != "excluded"]
-    bounds = {field.name(): _bounds(env, field, config) for field in fields}
+    bounds = {field.name(): _bounds(env, field) for field in fields}
     extents = {
         field.name(): Extent(
             field.kind == "image", (b := bounds[field.name()]) and (b[0].min(), b[1].max())
@@ -115,9 +115,8 @@ def _survey(env: Environment, codec: Codec, config: EnvConfig, seed: int) -> Sur
     return survey
 
 
-def _bounds(env: Any, field: Field, config: EnvConfig) -> Bounds | None:
-    if config.suite != "dmc":
-        space = env.observation_space
+def _bounds(env: Any, field: Field) -> Bounds | None:
+    if (space := getattr(env, "observation_space", None)) is not None:
         for key in field.path:
             space = space[key]
         if hasattr(space, "low"):

@@ -7,15 +7,16 @@ import operator
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor
 
-from dreamer.errors import DreamerError, explain, user_path
+from dreamer.errors import DreamerError, explain, suggest, user_path
 from dreamer.runs.directory import MARKER
 from dreamer.runs.files import sync_directory, write_durably
 from dreamer.runs.journal import entry_files
 from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
+from dreamer.runs.user_code import admit_code
 from dreamer.settings.config import Config
 from dreamer.settings.schema import parse
 from dreamer.settings.upgrade import FORMAT, upgrade
@@ -24,6 +25,7 @@ from dreamer.spaces import Spaces
 log = logging.getLogger(__name__)
 
 KEPT = 2
+Choice = Literal["latest", "best"]
 MANIFEST, TENSORS = "manifest.json", "learner.safetensors"
 
 
@@ -34,6 +36,10 @@ class Checkpoint(NamedTuple):
     @property
     def config(self) -> Config:
         return parse(Config, self.content["config"])
+
+    @property
+    def run_dir(self) -> Path:
+        return self.path.parents[1]
 
     @property
     def spaces(self) -> Spaces:
@@ -52,8 +58,11 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, run_dir: Path) -> None:
-        self.directory, self.replay = run_dir / "checkpoints", run_dir / "replay"
+    """Those that a run resumes from; or its best, which has only the weights."""
+
+    def __init__(self, run_dir: Path, choice: Choice = "latest") -> None:
+        self.directory = run_dir / ("checkpoints" if choice == "latest" else "best")
+        self.replay = run_dir / "replay"
 
     def newest_intact(self) -> Checkpoint | None:
         """None if there are no checkpoints at all. Replay is checked as it is read."""
@@ -69,7 +78,7 @@ class Checkpoints:
             return checkpoint
         if problems:
             raise DreamerError(
-                f"No sound checkpoint in {self.directory}: {'; '.join(problems)}. "
+                f"No intact checkpoint in {self.directory}: {'; '.join(problems)}. "
                 "Restore the files from a backup, or train into another run_dir."
             )
         return None
@@ -97,12 +106,16 @@ class Checkpoints:
         partial.rename(partial.with_suffix(""))
         sync_directory(self.directory)
 
-    def prune(self) -> None:
-        """Remove old checkpoints, what unfinished saves left, and replay files that none needs."""
-        for path in self._complete()[:-KEPT]:
+    def keep_newest(self, count: int) -> None:
+        """Remove the others, and what unfinished saves left."""
+        for path in self._complete()[::-1][count:]:
             path.rename(path.with_suffix(".partial"))  # Never a half-deleted checkpoint.
         for path in self.directory.glob("*.partial"):
             shutil.rmtree(path)
+
+    def prune(self) -> None:
+        """Remove old checkpoints, and the replay files that no other needs."""
+        self.keep_newest(KEPT)
         needed: set[str] = set()
         for path in self._complete():
             try:
@@ -143,19 +156,40 @@ def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def load_newest(run_dir: str | Path) -> Checkpoint:
-    """For using a trained agent, which needs no replay."""
+def weights_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of a learner's tensors, the networks and their statistics, without the optimisers."""
+    return {key: tensor for key, tensor in tensors.items() if key.startswith("agent.")}
+
+
+def load_newest(run_dir: str | Path, choice: Choice = "latest", key: str = "run_dir") -> Checkpoint:
+    """`key` is the setting that gave `run_dir`. To build from its config, use `load_for_use`."""
     path = user_path(run_dir)
+    if choice not in (choices := get_args(Choice)):
+        raise DreamerError(f"checkpoint cannot be {choice!r}. {suggest(choice, choices)}")
     try:
-        checkpoint = Checkpoints(path).newest_intact()
+        checkpoint = Checkpoints(path, choice).newest_intact()
     except OSError as error:
-        raise DreamerError(f"Cannot read run_dir {path}. {explain(error)}") from None
+        raise DreamerError(f"Cannot read {key} {path}. {explain(error)}") from None
     if checkpoint:
         return checkpoint
+    if (path / MARKER).exists() and choice == "best":
+        raise DreamerError(
+            f"{key} {path} has no best checkpoint, which training keeps when an evaluation ends. "
+            "Use the latest, or train on with eval.episodes above 0."
+        )
     if (path / MARKER).exists():
         raise DreamerError(
-            f"run_dir {path} has no checkpoint yet. Training saves one every "
+            f"{key} {path} has no checkpoint yet. Training saves one every "
             "checkpoint.every_seconds, on SIGUSR1, and when it stops."
         )
     cause = "has no checkpoint" if path.exists() else "does not exist"
-    raise DreamerError(f"run_dir {path} {cause}. Give the run directory that training printed.")
+    raise DreamerError(f"{key} {path} {cause}. Give the run directory that training printed.")
+
+
+def load_for_use(
+    run_dir: str | Path, choice: Choice, trust: bool, sections: tuple[str, ...] = ("model",)
+) -> Checkpoint:
+    """A checkpoint whose config's `sections` may be built, with any code that they name."""
+    path, content = checkpoint = load_newest(run_dir, choice)
+    config = admit_code(content["config"], checkpoint.run_dir, trust, sections)
+    return Checkpoint(path, content | {"config": config})

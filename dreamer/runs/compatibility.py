@@ -1,6 +1,9 @@
-"""Which changes a stored run can take."""
+"""Which changes a stored run can take, and which new runs can take its weights."""
 
 import dataclasses
+from collections.abc import Mapping
+
+from torch import Tensor
 
 from dreamer.errors import DreamerError
 from dreamer.runs.checkpoints import Checkpoint
@@ -56,6 +59,46 @@ def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, rank
 
 def _built_terms(config: Config) -> dict[str, str]:
     return {name: term.factory for name, term in config.learner.terms.items() if term.weight}
+
+
+def check_transferable(source: Checkpoint, config: Config, spaces: Spaces) -> None:
+    """Another task will do, and so will other bounds, if the networks are the same."""
+    theirs, start = source.config, f"Cannot start from init_from={config.init_from}:"
+    if (had := _interface(source.spaces)) != (has := _interface(spaces)):
+        raise DreamerError(f"{start} its agent has {had}, but {config.env.name} needs {has}.")
+    changes = differences(theirs, config)
+    free = (*FREE, "model.ensemble.")  # A run may take up exploring, or leave it.
+    if keys := [key for key in changes if key.startswith("model.") and not key.startswith(free)]:
+        keys = [key for key in ("recipe", "size") if key in changes] or keys
+        stored = flatten(dataclasses.asdict(theirs))
+        wanted = " ".join(f"{key}={stored.get(key)}" for key in keys)
+        raise DreamerError(f"{start} its networks differ from this run's. Add {wanted}.")
+
+
+def check_tensors(stored: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:
+    """The settings can be the same while the code of the user's own parts has changed."""
+    for key, tensor in live.items():
+        if key not in stored or stored[key].shape != tensor.shape:
+            found = list(stored[key].shape) if key in stored else "none"
+            raise DreamerError(
+                f"The stored weights do not fit: {key} is {list(tensor.shape)} now, and the run "
+                f"has {found}. Put your encoder or term back as it was, or start a new run."
+            )
+
+
+def _interface(spaces: Spaces) -> str:
+    """What gives the networks' inputs and outputs their sizes and their order."""
+    inputs = [
+        *(f"{f.name()} of {f.size}" for f in spaces.observed("vector")),
+        *(f"{f.name()} with {list(f.classes)} classes" for f in spaces.observed("category")),
+        *(f"{f.name()} with {f.channels} channels" for f in spaces.observed("image")),
+    ]
+    outputs = [
+        *[f"{spaces.continuous_actions} continuous"] * bool(spaces.continuous_actions),
+        *[f"{list(spaces.action_classes)} choices"] * bool(spaces.action_classes),
+        *["a mask"] * spaces.masked,
+    ]
+    return f"inputs ({', '.join(inputs)}) and actions ({', '.join(outputs)})"
 
 
 def _describe(fields: set[Field]) -> str:

@@ -34,6 +34,10 @@ def _shape(field: Field, unnested: str) -> str:
     return f"{field.name(unnested)} {field.dtype}{list(field.shape)}"
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # Its thread would outlast the run.
+
+
 class Progress:
     """A bar on a terminal; otherwise a plain line every few seconds."""
 
@@ -43,7 +47,7 @@ class Progress:
         self._start = self._last = self._behind = (time.monotonic(), frames)
         self._bar = None
         if sys.stdout.isatty():
-            self._bar = tqdm(
+            self._bar = _Bar(
                 total=total,
                 initial=frames,
                 unit=" frames",

@@ -15,7 +15,9 @@ import yaml
 
 from dreamer.errors import DreamerError, explain, user_path
 from dreamer.runs.files import write_durably
+from dreamer.runs.user_code import keep_code
 from dreamer.settings.config import Config
+from dreamer.settings.imports import Passed
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,8 @@ MARKER, LOCK, CONFIG = "run.json", "run.lock", "config.yaml"
 # What a fresh volume holds, or a launch that died before it wrote the marker.
 HARMLESS = {LOCK, f"{MARKER}.partial", "lost+found", ".DS_Store"}
 HARMLESS |= {"multirun.yaml", ".submitit", ".hydra", "train.log"}  # Hydra may be there first.
+
+yaml.SafeDumper.add_representer(Passed, lambda dumper, name: dumper.represent_str(str(name)))
 
 
 def choose_path(config: Config) -> Path:
@@ -92,6 +96,8 @@ class RunDirectory:
                 _check_writable(path / folder)
 
     def write_config(self, config: Config) -> None:
+        """With the code that it names, which has to be there first."""
+        keep_code(config, self.path)
         write_durably(
             self.path / CONFIG, yaml.safe_dump(dataclasses.asdict(config), sort_keys=False).encode()
         )

@@ -4,8 +4,9 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from dreamer.errors import DreamerError, explain
 
@@ -14,11 +15,15 @@ log = logging.getLogger(__name__)
 METRICS, ABANDONED = "metrics.jsonl", "metrics.abandoned.jsonl"
 LONGEST_ROW = 2**16  # Bytes.
 
+Row = dict[str, Any]  # Numbers by name. One that was not finite is None.
+Listener = Callable[[Row], None]
+
 
 class MetricsFile:
     """Keeps the first `size` bytes. Later rows describe lost training, and move aside."""
 
-    def __init__(self, run_dir: Path, size: int) -> None:
+    def __init__(self, run_dir: Path, size: int, listener: Listener | None = None) -> None:
+        self._listener = listener
         self._file = (run_dir / METRICS).open("a+b", buffering=0)
         # In a file that was edited or cut short, `size` may not fall between two rows.
         size = min(size, os.fstat(self._file.fileno()).st_size)
@@ -46,6 +51,8 @@ class MetricsFile:
                     METRICS,
                     error.strerror,
                 )
+        if self._listener:
+            self._listener(finite)
 
     def sync(self) -> int:
         """Make every row durable, and return the file's size."""
@@ -68,7 +75,7 @@ class MetricsFile:
         self._unwritten = b""
 
 
-def read_metrics(run_dir: Path) -> list[dict[str, float]]:
+def read_metrics(run_dir: Path) -> list[Row]:
     """The complete rows; a live run's last line may be unfinished."""
     path, rows = run_dir / METRICS, []
     try:

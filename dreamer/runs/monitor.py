@@ -18,7 +18,10 @@ from dreamer.system.profiling import Timers
 log = logging.getLogger(__name__)
 
 RECENT_EPISODES = 16
+SUCCESS_KEYS = ("is_success", "success")
 PHASES = ("collecting", "waiting", "sampling", "transfer", "update")
+
+Episodes = Sequence[tuple[float, int, Mapping[str, float]]]  # Return, length and last info.
 
 
 @dataclasses.dataclass
@@ -36,18 +39,29 @@ class Counters:
     recent_returns: list[float] = dataclasses.field(default_factory=list)
 
 
+def mean_info(infos: Sequence[Mapping[str, float]], keys: Sequence[str]) -> dict[str, float]:
+    """Over the episodes that have each key. One that does not mention success has failed."""
+    given = [key for key in (*keys, *SUCCESS_KEYS) if any(key in info for info in infos)]
+    counted = {
+        key: [i.get(key, 0) for i in infos if key in i or key in SUCCESS_KEYS] for key in given
+    }
+    return {key: sum(values) / len(values) for key, values in counted.items()}
+
+
 class Monitor:
     """Only the leading rank has a `metrics` file; the others count, and report nothing."""
 
     def __init__(
         self,
         counters: Counters,
+        info_keys: Sequence[str],
         launched_at: float,
         metrics: MetricsFile | None,
         sinks: Sequence[Sink],
         progress: Progress | None,
     ) -> None:
         self.counters, self.metrics = counters, metrics
+        self._info_keys, self._unseen = info_keys, set(info_keys)
         self.timers = Timers()  # Of the phases since the last status row.
         self._sinks, self._progress = sinks, progress
         self._origin = launched_at - counters.seconds
@@ -62,30 +76,39 @@ class Monitor:
         steps: int,
         frames: int,
         version: int,
-        episodes: Sequence[tuple[float, int]],
+        episodes: Episodes,
         faults: Sequence[str],
     ) -> None:
         counters = self.counters
         counters.steps += steps
         counters.frames += frames
         self._weight_ages.append(counters.updates - version)
-        for total_reward, length in episodes:
+        for total_reward, length, info in episodes:
             counters.episodes += 1
             counters.recent_returns = [*counters.recent_returns, total_reward][-RECENT_EPISODES:]
-            self.write({"episode/return": total_reward, "episode/length": length})
+            row = {"return": total_reward, "length": length} | mean_info([info], self._info_keys)
+            self.write({f"episode/{key}": value for key, value in row.items()})
+            self._unseen -= info.keys()
+            if self._unseen and counters.episodes % RECENT_EPISODES == 0:
+                log.warning(
+                    "log.info names %s, but no episode has ended with such a number in its info. "
+                    "The last had: %s.",
+                    *(", ".join(sorted(keys)) or "none" for keys in (self._unseen, info)),
+                )
+                self._unseen.clear()
         for fault in faults:
             counters.cut_episodes += 1
             if counters.cut_episodes.bit_count() == 1:  # Ever more rarely.
                 log.warning("Cut an episode short (%d so far). %s", counters.cut_episodes, fault)
 
-    def evaluated(self, frames: int, episodes: Sequence[tuple[float, int]]) -> None:
+    def evaluated(self, frames: int, episodes: Episodes) -> None:
         """`frames` is when the weights were taken; training has gone on since."""
-        returns, lengths = zip(*episodes, strict=True)
+        returns, lengths, infos = zip(*episodes, strict=True)
         mean = statistics.fmean(returns)
         self.counters.evaluated_at = frames
-        self.write(
-            {"eval/return": mean, "eval/length": statistics.fmean(lengths), "eval/frames": frames}
-        )
+        row = {"return": mean, "length": statistics.fmean(lengths), "frames": frames}
+        row |= mean_info(infos, self._info_keys)
+        self.write({f"eval/{key}": value for key, value in row.items()})
         log.info(
             "Evaluation at %s frames: return %.4g over %d episodes.",
             f"{frames:,}",

@@ -1,14 +1,13 @@
-"""Videos and pictures of what an agent does and predicts."""
+"""Videos of what an agent does and predicts."""
 
 from pathlib import Path
 from typing import Any
 
 import imageio_ffmpeg
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 ZOOM = 2
-TRACES, TRACE_COLUMNS, TRACE_WIDTH, TRACE_HEIGHT, MARGIN = 24, 4, 240, 110, 16
 
 
 class VideoWriter:
@@ -55,29 +54,3 @@ def write_dream_video(path: Path, truth: np.ndarray, prediction: np.ndarray) -> 
     for frame in (255 * np.concatenate(columns, axis=2)).round().astype(np.uint8):
         writer.add(frame.repeat(ZOOM, 0).repeat(ZOOM, 1), fps=8)
     writer.close()
-
-
-def write_traces(
-    path: Path, names: list[str], truth: np.ndarray, prediction: np.ndarray, observed: int
-) -> None:
-    """Values [T, D] over time: truth in black, prediction in red, the observed rows shaded."""
-    count = min(TRACES, len(names))
-    size = (TRACE_COLUMNS * TRACE_WIDTH, -(-count // TRACE_COLUMNS) * TRACE_HEIGHT)
-    picture = Image.new("RGB", size, "white")
-    draw = ImageDraw.Draw(picture)
-    for index in range(count):
-        left, top = index % TRACE_COLUMNS * TRACE_WIDTH, index // TRACE_COLUMNS * TRACE_HEIGHT
-        pair = np.nan_to_num(np.stack([truth[:, index], prediction[:, index]]))
-        xs = left + np.linspace(MARGIN, TRACE_WIDTH - MARGIN, len(truth))
-        ys = (
-            top + MARGIN + (TRACE_HEIGHT - 1.5 * MARGIN) * (pair.max() - pair) / (np.ptp(pair) or 1)
-        )
-        draw.rectangle(
-            (xs[0], top + MARGIN, xs[observed - 1], top + TRACE_HEIGHT - MARGIN / 2), "#e8e8e8"
-        )
-        draw.text(
-            (xs[0], top + 2), f"{names[index]}   {pair.min():.3g} to {pair.max():.3g}", "black"
-        )
-        for line, colour in zip(ys, ("black", "#d62728"), strict=True):
-            draw.line(list(zip(xs, line, strict=True)), colour, 2)
-    picture.save(path)

@@ -1,10 +1,10 @@
 """Hydra, set up for a command, with our checks for typos and errors of one line."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
 from hydra import version
@@ -16,7 +16,8 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobStatus, run_job
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime, JobStatus, run_job
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -31,8 +32,7 @@ from dreamer.settings.schema import leaf_types
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package; a checkout keeps them beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-GROUPS = ("env", "recipe", "collector", "experiment")  # Those that train.yaml lists.
-OPEN_SECTIONS = ("env.kwargs.", "model.encoders.", "learner.terms.")  # The user names their keys.
+FILE_GROUPS = ("env", "recipe", "collector", "experiment")  # Those that train.yaml lists.
 PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
 NO_COPIES = "hydra.output_subdir=null"  # Of the settings, in .hydra/. A run has its config.yaml.
 RESOLVER_PREFIX = "DreamerError raised while resolving interpolation: "
@@ -54,6 +54,9 @@ class Composer:
         self.name, self.hydra = name, Hydra("train", ConfigLoaderImpl(search_path))
         self._types = leaf_types(kind)
         self._search = [o for o in typed if split_override(o)[0] == "hydra.searchpath"]
+        given = dict(map(split_override, typed))
+        if given.get("env.factory", "null") not in ("null", "None") and "env" not in given:
+            typed = ["env=gym", *typed]  # In place of the default task.
         with explained():
             self.overrides = [NO_COPIES, *map(self.spell, typed)]
 
@@ -94,26 +97,48 @@ class Composer:
         plus = override.strip().partition(key)[0]
         if key.startswith("hydra.sweeper.params"):  # OmegaConf fails on adding to it.
             raise DreamerError(f"Set {key} in a file, or type the sweep itself, as in seed=0,1.")
-        if (key in GROUPS or key not in self._types) and (options := self._options(key)):
-            plus = "" if key in GROUPS else plus
+        if (key in FILE_GROUPS or key not in self._types) and (options := self._options(key)):
+            plus = "" if key in FILE_GROUPS else plus
             return f"{plus}{key}={_choose(key, value, options)}"
         if key.startswith("hydra."):
             return f"{plus}{key}={spell_value(key, value, None)}"
-        known = {key.rsplit(".", cut)[0] for key in self._types for cut in range(4)}
-        if key not in known and not key.startswith(OPEN_SECTIONS):
-            hint = suggest(key, known, otherwise="List the keys with --help.")
-            if key == "experiment":
-                hint = "Give the folder that holds experiment/ with --config-dir."
-            raise DreamerError(f"Unknown key '{key}'. {hint}")
+        self.check_key(key)
         spelled = f"{key}={spell_value(key, value, self._types.get(key))}"
         # A file may lack the key. A swept one goes bare, as sweepers report it by that name.
         bare = parse_override(spelled).is_sweep_override() and key in self._types
         return spelled if bare else f"++{spelled}"
 
+    def check_key(self, key: str) -> None:
+        known = {key.rsplit(".", cut)[0] for key in self._types for cut in range(4)}
+        if key not in known and not within_mapping(key, self._types):
+            hint = suggest(key, known, otherwise="List the keys with --help.")
+            if key == "experiment":
+                hint = "Give the folder that holds experiment/ with --config-dir."
+            raise DreamerError(f"Unknown key '{key}'. {hint}")
+
     def _options(self, key: str) -> list[str]:
         return self.hydra.config_loader.get_group_options(
             key.partition("@")[0], config_name=self.name, overrides=self._search
         )
+
+
+def within_mapping(key: str, types: Mapping[str, Any]) -> bool:
+    """Whether the user names `key`, as under `env.kwargs`."""
+    return any(key.startswith(f"{k}.") for k, kind in types.items() if get_origin(kind) is dict)
+
+
+@contextmanager
+def hydra_set_aside() -> Iterator[None]:
+    """The caller may be a Hydra application itself, whose state is global."""
+    instances: dict[Any, Any] = Singleton._instances
+    kinds = (HydraConfig, JobRuntime, version.VersionBase)
+    theirs = {kind: instances.pop(kind) for kind in kinds if kind in instances}
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            instances.pop(kind, None)
+        instances.update(theirs)
 
 
 def _choose(key: str, value: str, options: list[str]) -> str:

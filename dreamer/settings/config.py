@@ -30,7 +30,9 @@ class EnvConfig:
     camera: Whole
     cheap_rendering: bool
     id: str | None
+    factory: str | None
     kwargs: dict[str, Any]
+    wrappers: list[str]
     exclude: list[str]
     as_vector: list[str]
     as_image: list[str]
@@ -45,7 +47,7 @@ class EnvConfig:
         if self.suite == "dmc":
             return f"{self.domain}-{self.task}"
         if self.suite == "gym":
-            return str(self.id).rpartition(":")[2]
+            return str(self.factory or self.id).rpartition(":")[2]
         return f"{self.suite}-{self.task}" if self.task else self.suite
 
 
@@ -250,6 +252,7 @@ class LogConfig:
     every_frames: Count
     report_every_frames: Whole
     tensorboard: bool
+    info: list[str]
 
 
 @dataclass(frozen=True)
@@ -284,6 +287,8 @@ class Config:
     train_ratio: NonNegative
     seed: Annotated[int, Range(0, 2**32 - 1)]
     run_dir: str | None
+    init_from: str | None
+    trust: bool
     device: str
     precision: Literal["auto", "float32", "bfloat16"]
     compile: Literal["auto", "true", "false"]

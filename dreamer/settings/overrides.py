@@ -11,10 +11,11 @@ from dreamer.settings.schema import check_unambiguous
 
 # Values that are text, or lists of text, whatever Hydra's grammar would make of them.
 TEXT_KEYS = (
-    *("run_dir", "out", "reference", "collector.address", "hydra.run.dir", "hydra.sweep.dir"),
+    *("run_dir", "init_from", "out", "reference", "collector.address"),
+    *("hydra.run.dir", "hydra.sweep.dir"),
     *(f"wandb.{key}" for key in ("project", "entity", "group", "name", "notes")),
 )
-TEXT_LIST_KEYS = ("runs", "methods", "wandb.tags")
+TEXT_LIST_KEYS = ("runs", "methods", "wandb.tags", "log.info")
 OPENERS = ("[", "{", "'", '"')
 
 

@@ -115,7 +115,7 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
             raise DreamerError(f"{key} is missing; give it as {key}=...")
         if isinstance(value, Mapping | list):
             raise DreamerError(f"{key} must be text, not {value!r}.")
-        return str(value)
+        return value if isinstance(value, str) else str(value)  # A `Passed` stays one.
     return _number(hint, value, key)
 
 

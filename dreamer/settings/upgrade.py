@@ -25,6 +25,11 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.weights.ensemble": 0.1,
     "learner.rewards.task": 1.0,
     "learner.rewards.disagreement": 0.0,
+    "env.factory": None,
+    "env.wrappers": [],
+    "log.info": [],
+    "init_from": None,
+    "trust": False,
 }
 # Likewise for the rest of a checkpoint's manifest.
 ADDED_STATE: dict[str, Any] = {

@@ -53,6 +53,7 @@ class Child:
         ours.setsockopt(
             socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", HALF_MESSAGE_TIMEOUT, 0)
         )
+        search_path = os.pathsep.join(map(str, sys.path))
         with theirs, signals_held():
             self.process = subprocess.Popen(
                 [
@@ -66,7 +67,7 @@ class Child:
                 ],
                 stdin=None if keyboard else subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), *fds),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": search_path, "OMP_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the parent, which saves first.
             )
         self.connection = Connection(ours.detach())

@@ -61,7 +61,7 @@ class StopSignal:
 
     def __init__(self) -> None:
         self.number = 0
-        self.save_requested = False
+        self.save_requested = self._asked = False
         self._raises = False
         self._visit: object = None  # Names the present stay in `droppable`, if there is one.
         self._save: Callable[[], object] | None = None
@@ -69,9 +69,49 @@ class StopSignal:
 
     @property
     def requested(self) -> bool:
-        return self.number != 0
+        return self.number != 0 or self._asked
+
+    def request(self) -> None:
+        """Stop, though no signal came."""
+        self._asked = True
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """For a caller that keeps its handlers: a stop is held back, and is theirs afterwards.
+
+        A second one is theirs at once. Only Python's main thread hears any.
+        """
+        hears = threading.current_thread() is threading.main_thread()
+        theirs = {number: signal.getsignal(number) for number in STOPS if hears}
+        theirs = {
+            n: handler for n, handler in theirs.items() if handler not in (signal.SIG_IGN, None)
+        }
+        owner, first_at = os.getpid(), 0.0
+
+        def hold(number: int, frame: object) -> None:
+            nonlocal first_at
+            insists = self.number and time.monotonic() - first_at > ECHO_SECONDS
+            if insists or os.getpid() != owner:  # An environment's fork inherits this handler.
+                pass_on(number)
+            elif not self.number:
+                first_at = time.monotonic()
+                self._handle(number, frame)
+
+        def pass_on(number: int) -> None:
+            while theirs:
+                signal.signal(*theirs.popitem())
+            if number:
+                signal.raise_signal(number)
+
+        try:
+            for number in theirs:
+                signal.signal(number, hold)
+            yield
+        finally:
+            pass_on(self.number if theirs else 0)
 
     def install(self) -> None:
+        """For a process that is ours, to its end."""
         heard, told = os.pipe()
         os.set_blocking(told, False)
         signal.set_wakeup_fd(told)
@@ -114,7 +154,7 @@ class StopSignal:
     def _handle(self, number: int, _: object) -> None:
         if number in SAVES:
             self.save_requested = True
-        elif not self.requested:
+        elif not self.number:
             self.number = number
             if self._raises:
                 raise Interrupted

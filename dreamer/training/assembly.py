@@ -15,10 +15,10 @@ from dreamer.envs.probe import describe_instances
 from dreamer.learning.learner import Learner
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
-from dreamer.runs.compatibility import differences
+from dreamer.runs.compatibility import check_tensors, differences
 from dreamer.runs.console import Progress, print_summary
 from dreamer.runs.directory import RunDirectory
-from dreamer.runs.metrics import MetricsFile
+from dreamer.runs.metrics import Listener, MetricsFile
 from dreamer.runs.monitor import Counters, Monitor
 from dreamer.runs.sinks import Ending, Sink
 from dreamer.runs.tensorboard_sink import open_tensorboard
@@ -32,6 +32,7 @@ from dreamer.training.plan import Plan
 from dreamer.training.reports import Reports
 from dreamer.training.snapshots import Snapshots
 from dreamer.training.updates import Updates
+from dreamer.training.warm_start import start_from
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +42,9 @@ T = TypeVar("T")
 class Launch(ExitStack):
     """One start of a run. It closes the parts that it owns, the last first."""
 
-    def __init__(self, stop: StopSignal, started_at: float) -> None:
+    def __init__(self, stop: StopSignal, started_at: float, listener: Listener | None) -> None:
         super().__init__()
-        self.stop, self.started_at = stop, started_at
+        self.stop, self.started_at, self.listener = stop, started_at, listener
         self.ending: Ending = "failed"  # Until it is known to be another.
 
     def own(self, part: T) -> T:
@@ -60,10 +61,16 @@ class Launch(ExitStack):
 
 
 def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trainer:
-    """`directory` is that of a run which exists. A new one is made once the agent is built."""
+    """`directory` is that of a run which exists. A new one is made once the agent is built,
+    as the user's own parts may still be refused.
+    """
     config, spaces, ranks, checkpoint = plan.config, plan.spaces, plan.ranks, plan.checkpoint
     configure_process(config.threads or learner_threads(config.collector.worker_count))
     learner = Learner(config.model, config.learner, spaces, plan.placement, config.seed, ranks)
+    if checkpoint:
+        _restore(learner, checkpoint)
+    elif plan.source:
+        start_from(plan.source, learner)
     workers = make_workers(config, sum(map(len, learner.agent.acting_tensors())))
     launch.callback(workers.close)  # Environments get their time, even after a stop.
     if ranks.leads:
@@ -95,6 +102,12 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
     return Trainer(plan, collector, limiter, replay, updates, monitor, snapshots, reports)
 
 
+def _restore(learner: Learner, checkpoint: Checkpoint) -> None:
+    tensors = checkpoint.tensors()
+    check_tensors(tensors, learner.state_dict())
+    learner.load_state_dict(tensors)
+
+
 def _begin_resuming(plan: Plan, checkpoint: Checkpoint) -> None:
     Checkpoints(plan.path).set_aside_newer(checkpoint)
     changes = ", ".join(differences(checkpoint.config, plan.config).values())
@@ -113,6 +126,7 @@ def _introduce(plan: Plan, learner: Learner) -> None:
         "renderer": probe.renderer,
         "recipe": f"{recipe}, train ratio {config.train_ratio:g}",
         "parameters": f"{sum(parameter.numel() for parameter in learner.parameters):,}",
+        "weights": plan.source and f"from {plan.source.path}",
         "device": f"{plan.placement}, threads {torch.get_num_threads()}, ranks {plan.ranks.count}",
         "collector": f"{collector.kind}, workers {collector.workers}, envs {collector.envs}",
         "replay": plan.replay,
@@ -147,13 +161,13 @@ def _make_monitor(
     plan: Plan, launch: Launch, counters: Counters, directory: RunDirectory | None
 ) -> Monitor:
     if directory is None:
-        return Monitor(counters, launch.started_at, None, [], None)
+        return Monitor(counters, (), launch.started_at, None, [], None)
     config, sinks = plan.config, []
     kept = plan.checkpoint.content["metrics_bytes"] if plan.checkpoint else 0
-    metrics = launch.own(MetricsFile(plan.path, kept))
+    metrics = launch.own(MetricsFile(plan.path, kept, launch.listener))
     if config.wandb.mode != "disabled":
         sinks.append(launch.own_sink(open_wandb(config, plan.path, directory.id)))
     if config.log.tensorboard:
         sinks.append(launch.own_sink(open_tensorboard(plan.path, counters.frames)))
     progress = launch.own(Progress(counters.frames, config.frames))
-    return Monitor(counters, launch.started_at, metrics, sinks, progress)
+    return Monitor(counters, config.log.info, launch.started_at, metrics, sinks, progress)

@@ -1,9 +1,12 @@
 """One start of a run, from its settings to its last save: plan, assemble, loop."""
 
 import logging
+from pathlib import Path
+from typing import NamedTuple
 
 from dreamer.learning.ranks import Ranks
 from dreamer.runs.directory import RunDirectory, choose_path, is_run
+from dreamer.runs.metrics import Listener
 from dreamer.settings.config import Config
 from dreamer.system.signals import StopSignal
 from dreamer.training.assembly import Launch, assemble
@@ -12,9 +15,16 @@ from dreamer.training.plan import make_plan, place
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, stop: StopSignal, started_at: float) -> bool:
-    """Whether the run reached its frames. `started_at` is on the monotonic clock."""
-    with Launch(stop, started_at) as launch:
+class Ended(NamedTuple):
+    path: Path
+    complete: bool  # Whether the run reached its frames.
+
+
+def train(
+    config: Config, stop: StopSignal, started_at: float, listener: Listener | None = None
+) -> Ended:
+    """What both `fit` and the command call. `started_at` is on the monotonic clock."""
+    with Launch(stop, started_at, listener) as launch:
         with stop.interruptible():
             placement = place(config)
             ranks = launch.own(Ranks.join(placement.device, config.rank_timeout))
@@ -25,4 +35,4 @@ def train(config: Config, stop: StopSignal, started_at: float) -> bool:
         complete = trainer.run(stop)
         launch.ending = "finished" if complete else "stopped"
     log.info("Done: %s" if complete else "Stopped. Resume with run_dir=%s", path)
-    return complete
+    return Ended(path, complete)

@@ -18,6 +18,7 @@ from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
 from dreamer.system.devices import Placement, choose_device, choose_placement
 from dreamer.training.room import check_room
+from dreamer.training.warm_start import find_source
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Plan:
     probe: Probe
     spaces: Spaces
     checkpoint: Checkpoint | None  # To resume from.
+    source: Checkpoint | None  # Failing that, to take the weights from.
     replay: ReplayPlan
     disk: str  # What saving takes, for people.
 
@@ -61,6 +63,7 @@ def make_plan(asked: Config, path: Path, placement: Placement, ranks: Ranks) -> 
     # A run goes on reading its environment as it began to.
     spaces = checkpoint.spaces if checkpoint else probe.spaces
     check_repeat(config, spaces)
+    source = None if checkpoint else find_source(config, spaces)
     if ranks.leads:
         check_login(config.wandb)
     if config.log.tensorboard:
@@ -69,5 +72,5 @@ def make_plan(asked: Config, path: Path, placement: Placement, ranks: Ranks) -> 
     replay = plan_replay(config, spaces, ranks.count, stored_rows)
     disk = check_room(config, spaces, placement, replay, path)
     return Plan(
-        asked, config, path, placement, ranks, mode, probe, spaces, checkpoint, replay, disk
+        asked, config, path, placement, ranks, mode, probe, spaces, checkpoint, source, replay, disk
     )

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import statistics
 import time
 import traceback
 from collections import Counter
@@ -16,10 +17,12 @@ from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_op
 from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import Storage
 from dreamer.runs.monitor import Monitor
-from dreamer.runs.video import write_dream_video, write_traces
+from dreamer.runs.traces import write_traces
+from dreamer.runs.video import write_dream_video
 from dreamer.spaces import Spaces
 from dreamer.system.clock import POLL_SECONDS
 from dreamer.system.signals import StopSignal
+from dreamer.training.best import Best
 from dreamer.training.plan import Plan
 from dreamer.training.updates import Updates
 
@@ -70,7 +73,7 @@ class Reports:
         self._videos, self._stop, self._failures = plan.path / "videos", stop, Counter[object]()
         self._learner, self._pipeline = updates.learner, updates.pipeline
         self._storage, self._monitor, self._timers = storage, monitor, monitor.timers
-        self._evaluator = evaluator
+        self._evaluator, self._best = evaluator, Best(plan, updates.learner)
         self._evaluating_at = self._status_at = self._dreamt_at = frames = monitor.counters.frames
         self._status_due = Every(config.log.every_frames, frames)
         self._evaluation_due = Every(config.eval.every_frames, frames)
@@ -126,12 +129,16 @@ class Reports:
         if self._config.eval.episodes:
             self._evaluating_at = self._monitor.counters.frames
             with self._timers("reporting"), self._stop.interruptible():  # Inline, it plays here.
+                self._best.nominate(self._monitor.state_dict())
                 self._evaluator.start(torch.cat(self._learner.agent.acting_tensors()).cpu())
 
     @_optional
     def _collect_evaluation(self) -> None:
         if episodes := self._evaluator.result():
-            self._monitor.evaluated(self._evaluating_at, episodes)
+            try:
+                self._best.judge(statistics.fmean(episode.total_reward for episode in episodes))
+            finally:
+                self._monitor.evaluated(self._evaluating_at, episodes)
 
     def _await_evaluation(self) -> None:
         self._collect_evaluation()

@@ -90,7 +90,8 @@ def _check_disk(
     journal = peak_bytes(row_bytes, latent_bytes, plan.expected_rows, plan.added_rows, trained)
     reserved = plan.on_disk * plan.reserved_bytes
     least = ranks * (reserved + plan.expected_bytes) + state_bytes
-    peak = ranks * (reserved + journal) + (KEPT + 1) * state_bytes
+    best = state_bytes // SAVED_COPIES
+    peak = ranks * (reserved + journal) + (KEPT + 1) * state_bytes + best
 
     existing = next(path for path in (run_dir, *run_dir.parents) if path.exists())
     saved = sum(file.stat().st_size for file in run_dir.glob("[rc]*/**/*.safetensors"))

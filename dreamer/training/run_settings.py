@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -12,18 +13,28 @@ from omegaconf import DictConfig, OmegaConf
 
 from dreamer.errors import DreamerError, user_path
 from dreamer.runs.directory import CONFIG, MARKER, has_checkpoint
-from dreamer.settings.composition import CONFIGS, Composer, resolve
-from dreamer.settings.config import GROUPS, Config
+from dreamer.runs.user_code import admit_code
+from dreamer.settings.composition import (
+    CONFIGS,
+    FILE_GROUPS,
+    Composer,
+    explained,
+    hydra_set_aside,
+    resolve,
+)
+from dreamer.settings.config import Config
 from dreamer.settings.files import read_yaml
+from dreamer.settings.imports import named_code, replace_code
 from dreamer.settings.limits import check_limits
 from dreamer.settings.overrides import split_override
-from dreamer.settings.schema import flatten, parse
+from dreamer.settings.rules import check_rules
+from dreamer.settings.schema import flatten, leaf_types, parse
 from dreamer.settings.upgrade import upgrade
 
 log = logging.getLogger(__name__)
 
 # What `env=` stands for on a resume. The run keeps the section's other keys, unless they are typed.
-TASK_KEYS = ("suite", "domain", "task", "id")
+TASK_KEYS = ("suite", "domain", "task", "id", "factory")
 # Other keys take their defaults from these.
 SHAPING_KEYS = {"env", "env.obs", "recipe", "size", "experiment"}
 # YAML reads a bare `off` as false.
@@ -34,10 +45,49 @@ def load_config(overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) 
     return settle(Composer(Config, "train", overrides, config_dirs).compose_one())
 
 
-def settle(composed: DictConfig, run_dir: str | None = None) -> Config:
-    """In an existing run, the overrides apply to its stored settings instead of the defaults."""
+def config_from_values(values: Mapping[str, Any]) -> Config:
+    """The same from Python's values by dotted key, which need not pass through Hydra's grammar."""
+    choices = {
+        key: value
+        for key, value in values.items()
+        if key.startswith("hydra") or (key in FILE_GROUPS and not isinstance(value, Mapping))
+    }
+    others = _by_key({key: value for key, value in values.items() if key not in choices})
+    with hydra_set_aside():
+        composer = Composer(Config, "train", [f"{key}={value}" for key, value in choices.items()])
+        composed = composer.compose_one()
+        for key, value in others.items():
+            composer.check_key(key)
+            with explained():
+                plain = json.loads(json.dumps(value)) if named_code({key: value}) else value
+                OmegaConf.update(composed, key, plain, force_add=True)
+        return settle(composed, values=others)
+
+
+def _by_key(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A section that is given as a mapping stands for each of its keys."""
+    flat, types = dict[str, Any](), leaf_types(Config)
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        is_section = any(leaf.startswith(f"{key}.") for leaf in types) and isinstance(
+            value, Mapping
+        )
+        flat |= _by_key(value, f"{key}.") if is_section else {key: value}
+    return flat
+
+
+def settle(
+    composed: DictConfig, run_dir: str | None = None, values: Mapping[str, Any] | None = None
+) -> Config:
+    """In an existing run, the overrides apply to its stored settings instead of the defaults.
+
+    `values` have been put into `composed`, and count as overrides.
+    """
     settings, hydra = upgrade({"config": resolve(composed)})["config"], HydraConfig.get()
-    keys = [split_override(override)[0] for override in hydra.overrides.task]
+    # OmegaConf has kept the names of objects that were passed, but not their pickles.
+    passed = {(key, code): code for key, code in named_code(values or {})}
+    settings = replace_code(settings, lambda key, code: passed.get((key, code), code))
+    keys = [*(split_override(override)[0] for override in hydra.overrides.task), *(values or {})]
     if not run_dir and settings.get("run_dir") is None and hydra.run.dir != ".":
         run_dir = os.path.join(hydra.runtime.cwd, hydra.run.dir)
     settings["run_dir"] = run_dir or settings.get("run_dir")
@@ -46,6 +96,8 @@ def settle(composed: DictConfig, run_dir: str | None = None) -> Config:
         for source in hydra.runtime.config_sources
     )
     if stored := settings["run_dir"] and _stored_settings(settings["run_dir"], keys):
+        trust, own = _trusts(settings), named_code(settings)
+        stored = admit_code(stored, user_path(settings["run_dir"]), trust, own=own)
         for key in ("run_dir", *keys):
             if key.partition(".")[0] in stored:  # Others choose files.
                 _copy_key(key, settings, stored)
@@ -54,6 +106,10 @@ def settle(composed: DictConfig, run_dir: str | None = None) -> Config:
     elif "size" in keys and settings["size"]:
         _check_size_matters(composed)
     return _checked(settings)
+
+
+def _trusts(settings: Mapping[str, Any]) -> bool:
+    return str(settings["trust"]).lower() in ("true", "1")
 
 
 def _checked(settings: dict[str, Any]) -> Config:
@@ -66,11 +122,12 @@ def _checked(settings: dict[str, Any]) -> Config:
     ]:
         if isinstance(section, dict) and isinstance(section.get(key), str):
             section[key] = section[key].lower()
-    config = parse(Config, settings)
+    if isinstance(env := settings.get("env"), dict) and env["factory"] and env["suite"] == "dmc":
+        env["suite"] = "gym"  # Which stands for all that is not built in.
+    # `trust` has done its work, and is never stored.
+    config = dataclasses.replace(parse(Config, settings), trust=False)
     check_limits(config)
-    for broken, message in _rules(config):
-        if broken:
-            raise DreamerError(message)
+    check_rules(config)
     return config
 
 
@@ -128,86 +185,3 @@ def _copy_key(key: str, source: dict[str, Any], target: dict[str, Any]) -> None:
     for section in sections:
         source, target = source[section], target.setdefault(section, {})
     target[name] = source[name]
-
-
-def _rules(config: Config) -> list[tuple[object, str]]:
-    """Each contradiction, and what to say about it."""
-    env, collector, learner, rssm = config.env, config.collector, config.learner, config.model.rssm
-    dmc, gym, span = env.suite == "dmc", env.suite == "gym", env.action_range
-    least_rows = collector.envs * max(learner.window, collector.rollout_length)
-    blocks = rssm.cell == "block" or config.model.image.network == "pooled"
-    return [
-        (config.run_dir == "", "run_dir is empty; give a directory, or leave the key out."),
-        (not gym and env.id, "env.id is for Gymnasium; add env=gym."),
-        (not gym and env.batched, "env.batched is for Gymnasium; add env=gym."),
-        (not dmc and not gym and env.domain, "env.domain is for dm_control; a game is env.task."),
-        (env.suite == "crafter" and env.task, "env=crafter has one task; drop env.task."),
-        (dmc and not env.domain, "env.domain is missing; give one, such as env.domain=walker."),
-        (dmc and not env.task, "env.task is missing; give one, such as env.task=walk."),
-        (gym and not env.id, "env.id is missing; give one, such as env.id=CartPole-v1."),
-        (
-            gym and (env.domain or env.task),
-            "env.domain and env.task are for dm_control; env=gym takes env.id.",
-        ),
-        (
-            span is not None and (len(span) != 2 or span[0] >= span[1]),
-            "env.action_range must be [low,high], with low below high.",
-        ),
-        (
-            collector.worker_count > collector.envs,
-            f"collector.workers={collector.workers} exceeds collector.envs={collector.envs}, "
-            "the total; raise collector.envs.",
-        ),
-        (
-            collector.realtime
-            and (
-                collector.kind != "process"
-                or collector.worker_count > 1
-                or env.instances not in ("auto", "one")
-            ),
-            "collector.realtime=true serves one device from one process; drop collector=, "
-            "collector.workers and env.instances.",
-        ),
-        (not collector.devices, "collector.devices is empty; give at least one, such as [cpu]."),
-        (
-            collector.address and collector.kind != "ray",
-            "collector.address is for Ray; add collector=ray.",
-        ),
-        (
-            config.replay.capacity < least_rows,
-            f"replay.capacity must be at least {least_rows}, "
-            "to hold a window and a rollout of each environment.",
-        ),
-        (
-            blocks and rssm.recurrent % GROUPS,
-            f"model.rssm.recurrent must be a multiple of {GROUPS} for block-linear layers.",
-        ),
-        (
-            config.model.image.network == "pooled" and config.model.image.channels % 2,
-            "model.image.channels must be even for the pooled network.",
-        ),
-        (
-            rssm.latent == "categorical" and not 2 <= rssm.classes <= 256,
-            "model.rssm.classes must be from 2 to 256 for categorical latents.",
-        ),
-        (
-            learner.rewards.disagreement and config.model.ensemble.members < 2,
-            "learner.rewards.disagreement needs an ensemble: set model.ensemble.members=3.",
-        ),
-        (
-            not (learner.rewards.task or learner.rewards.disagreement),
-            "With learner.rewards.task=0 the actor has no reward. To explore without the task's, "
-            "set learner.rewards.disagreement=1.",
-        ),
-        (
-            learner.weights.replay_value
-            and (
-                learner.imagine_every > 1
-                or not learner.imagine_from_last
-                or learner.value_includes_arrival
-            ),
-            "learner.weights.replay_value needs a return from every row: set "
-            "learner.imagine_every=1, "
-            "learner.imagine_from_last=true and learner.value_includes_arrival=false.",
-        ),
-    ]

@@ -38,7 +38,7 @@ class Snapshots:
         return time.monotonic() - self._tried_at >= self._config.checkpoint.every_seconds
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self._learner.load_state_dict(checkpoint.tensors())
+        """Replay and the limiter. The learner has its tensors already."""
         self._limiter.load_state_dict(checkpoint.content["limiter"])
         entry, damage = checkpoint.content["replay"][self._ranks.index], list[Damaged]()
         segments = read_segments(self._checkpoints.replay, entry, damage.append)

@@ -38,7 +38,7 @@ def test_every_step_of_a_batch_is_stored_and_no_reset_passes_for_one(mode):
     stored_steps = sum((~rows["is_first"]).sum() for rows in streams)
     assert sum(summary.steps for summary in summaries) == stored_steps
     assert stored_steps == (12 + 16 + 18 if mode == "NEXT_STEP" else 3 * 23)
-    assert {e for summary in summaries for e in summary.episodes} == {(1, 1), (3, 2), (6, 3)}
+    assert {e[:2] for summary in summaries for e in summary.episodes} == {(1, 1), (3, 2), (6, 3)}
 
 
 @pytest.mark.parametrize("fault", ["raise", "nan_observation"])

@@ -19,7 +19,7 @@ def test_an_episode_of_n_actions_fills_n_plus_one_rows(terminates):
     assert rows["is_last"].tolist() == [0, 0, 0, 1, 0, 0]
     assert rows["is_terminal"].tolist() == [0, 0, 0, terminates, 0, 0]
     assert (rows["action"][:, 0] == 0).tolist() == [0, 0, 0, 1, 0, 0]
-    assert (summary.steps, summary.frames, summary.episodes) == (4, 4, [(6, 3)])
+    assert (summary.steps, summary.frames, summary.episodes) == (4, 4, [(6, 3, {})])
 
 
 def test_a_dm_control_time_limit_is_not_terminal_and_frames_count_simulator_steps():
@@ -46,7 +46,7 @@ def test_a_fault_cuts_and_counts_its_episode(fault, tmp_path):
     summary = stepper.fill(slot, "explore")
     assert_counter_rows_are_whole(numpy_views(slot[:, 0]))
     assert slot["is_first"].nonzero()[:, 0].tolist() == [0, 5, 16, 27]
-    assert (len(summary.faults), summary.episodes) == (1, [(55, 10)] * 2)
+    assert (len(summary.faults), summary.episodes) == (1, [(55, 10, {})] * 2)
 
 
 def test_diverged_physics_cuts_its_episode():
@@ -101,7 +101,7 @@ def test_a_crash_without_an_observation_keeps_its_reward_and_its_ending(leaves, 
     assert rows["reward"].tolist() == [0, 1, 2, -100]
     assert rows["is_terminal"].tolist() == [0, 0, 0, terminates]
     assert torch.equal(rows["vector"][3], rows["vector"][2])
-    assert {episode for summary in summaries for episode in summary.episodes} == {(-97, 3)}
+    assert {episode[:2] for summary in summaries for episode in summary.episodes} == {(-97, 3)}
     assert not any(summary.faults for summary in summaries)
 
 

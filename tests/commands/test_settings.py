@@ -1,4 +1,5 @@
 import logging
+import re
 import sys
 
 import pytest
@@ -6,12 +7,13 @@ import yaml
 from support import assert_refused, command, train_here
 
 from dreamer import train
+from dreamer.cli.command import make_parser
 from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 from dreamer.runs.directory import choose_path
 from dreamer.settings.composition import CONFIGS
 from dreamer.settings.config import Config
-from dreamer.settings.schema import parse
+from dreamer.settings.schema import leaf_types, parse
 from dreamer.system.devices import choose_device
 from dreamer.training.run_settings import load_config
 
@@ -211,3 +213,14 @@ def test_v3_presets_follow_the_observation_type():
         64,
     )
     assert not pixels.env.cheap_rendering
+
+
+def test_help_explains_every_key():
+    explained, path = set(), []
+    for line in make_parser("train", None).epilog.splitlines():
+        if entry := re.match(r"( *)(\w+):(.*)", line):  # Of train.yaml.
+            path[len(entry[1]) // 2 :] = [entry[2]]
+            explained |= {".".join(path)} if "# " in entry[3] else set()
+        elif entry := re.match(r"([\w.]+)(?:{(.*?)})?(\S*)  +\S", line):
+            explained |= {entry[1] + part + entry[3] for part in (entry[2] or "").split(",")}
+    assert explained - {"wandb"} == set(leaf_types(Config))

@@ -20,6 +20,7 @@ from support import (
     small_config,
     train_here,
     training,
+    values,
     wait_for,
 )
 
@@ -31,10 +32,6 @@ from dreamer.envs.probe import probe_environment
 from dreamer.errors import DreamerError
 
 EVALUATED = ("eval.episodes=3", "eval.every_frames=100", "frames=200")
-
-
-def values(rows, key):
-    return [row[key] for row in rows if key in row]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +78,7 @@ def test_a_borrowed_instance_plays_each_episode_only_to_the_limit():
         *awkward("Simulator", shares="nothing"), "eval.episodes=3", "eval.max_steps=4", envs=2
     )
     stepper.fill(slot[:3], "explore")
-    assert stepper.fill(slot, "evaluate").episodes == [(10, 4)] * 3
+    assert stepper.fill(slot, "evaluate").episodes == [(10, 4, {})] * 3
 
 
 @pytest.mark.parametrize("closing", ["raises", "hangs"])

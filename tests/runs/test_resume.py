@@ -148,7 +148,7 @@ def test_with_no_sound_checkpoint_the_run_is_refused_untouched(run_dir):
     for path in run_dir.glob("checkpoints/*/learner.safetensors"):
         path.write_bytes(flip_a_bit(path.read_bytes()))
     before = files_in(run_dir)
-    with pytest.raises(DreamerError, match="No sound checkpoint"):
+    with pytest.raises(DreamerError, match="No intact checkpoint"):
         resume(run_dir, "frames=900")
     assert files_in(run_dir) == before
 

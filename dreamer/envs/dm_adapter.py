@@ -1,0 +1,76 @@
+"""Any dm_env environment, as a Gymnasium one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from dm_env import specs
+
+from dreamer.envs.dmc import VIDEO_SIZE, Cameras
+from dreamer.errors import DreamerError
+from dreamer.settings.config import EnvConfig
+from dreamer.spaces import IMAGE_SIZE
+
+
+class FromDmEnv(gymnasium.Env[Any, Any]):
+    """With `env.obs=pixels` it observes its camera as `image`, as the suite's own tasks do."""
+
+    def __init__(self, env: Any, config: EnvConfig) -> None:
+        self.dm_env, self._pixels = env, config.obs == "pixels"
+        self._made_with_seed = config.suite == "dmc"  # So it starts as it would unwrapped.
+        self._cameras = Cameras(env, config)
+        self.action_space = _space(env.action_spec())
+        picture = specs.BoundedArray((IMAGE_SIZE, IMAGE_SIZE, 3), np.uint8, 0, 255)
+        self.observation_space = _space(
+            {"image": picture} if self._pixels else env.observation_spec()
+        )
+        if hasattr(env, "control_timestep"):
+            self.metadata = {"render_fps": 1 / env.control_timestep()}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        seeded, self._made_with_seed = self._made_with_seed, False
+        if seed is not None and not seeded:  # dm_env has no seeding; these are dm_control's.
+            task = getattr(self.dm_env, "task", None)
+            for random in getattr(task, "random", None), getattr(self.dm_env, "random_state", None):
+                if isinstance(random, np.random.RandomState):
+                    random.seed(seed)
+        return self._observe(self.dm_env.reset()), {}
+
+    def step(self, action: Any) -> Any:
+        step = self.dm_env.step(action)
+        terminated = step.last() and bool(step.discount == 0)  # A time limit has discount 1.
+        return self._observe(step), step.reward, terminated, step.last() and not terminated, {}
+
+    def render(self) -> Any:
+        return self._cameras.picture(VIDEO_SIZE)
+
+    def close(self) -> None:
+        self.dm_env.close()
+        self._cameras.close()
+
+    def _observe(self, step: Any) -> Any:
+        return {"image": self._cameras.picture(IMAGE_SIZE)} if self._pixels else step.observation
+
+
+def _space(spec: Any) -> gymnasium.Space[Any]:
+    spaces = gymnasium.spaces
+    if isinstance(spec, Mapping):  # As pairs, which Gymnasium leaves in their order.
+        return spaces.Dict([(key, _space(part)) for key, part in spec.items()])
+    if isinstance(spec, tuple | list):
+        return spaces.Tuple(map(_space, spec))
+    if isinstance(spec, specs.DiscreteArray):
+        return spaces.Discrete(spec.num_values)
+    if isinstance(spec, specs.StringArray):
+        return spaces.Text(1)  # Which is refused by name, unless it is in env.exclude.
+    if not isinstance(spec, specs.Array):
+        raise DreamerError(f"A dm_env spec must be one of dm_env.specs, not {spec!r:.60}.")
+    if isinstance(spec, specs.BoundedArray):
+        low, high = (np.broadcast_to(bound, spec.shape) for bound in (spec.minimum, spec.maximum))
+        return spaces.Box(low, high, spec.shape, spec.dtype)
+    if spec.dtype == bool:
+        return spaces.Box(0, 1, spec.shape, spec.dtype)
+    whole = spec.dtype.kind in "iu" and np.iinfo(spec.dtype)
+    bounds: Any = (whole.min, whole.max) if whole else (-np.inf, np.inf)
+    return spaces.Box(bounds[0], bounds[1], spec.shape, spec.dtype)

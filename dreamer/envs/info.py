@@ -1,0 +1,31 @@
+"""The numbers that an environment reports beside its reward."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from dreamer.envs.codec import as_array
+
+
+def numbers_in(info: Any, prefix: str = "") -> dict[str, float]:
+    """Each entry of `info` that is one number or flag, by its dotted key."""
+    found: dict[str, float] = {}
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, Mapping):
+            found |= numbers_in(value, f"{prefix}{key}.")
+            continue
+        with suppress(TypeError, ValueError):  # Ragged.
+            if (array := as_array(value)).size == 1 and array.dtype.kind in "fiub":
+                found[f"{prefix}{key}"] = float(array.item())
+    return found
+
+
+def info_of_copy(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """One copy's part of a VectorEnv's `info`, in which `_KEY` flags the copies that gave KEY."""
+    own = {}
+    for key, value in info.items():
+        with suppress(TypeError, LookupError):  # It is about the whole batch.
+            if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][index]):
+                nested = isinstance(value, Mapping)
+                own[key] = info_of_copy(value, index) if nested else value[index]
+    return own

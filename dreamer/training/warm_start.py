@@ -1,0 +1,25 @@
+"""`init_from`: a new run that starts from another's weights."""
+
+from dreamer.learning.learner import Learner
+from dreamer.runs.checkpoints import Checkpoint, load_newest, weights_of
+from dreamer.runs.compatibility import check_tensors, check_transferable
+from dreamer.settings.config import Config
+from dreamer.spaces import Spaces
+
+
+def find_source(config: Config, spaces: Spaces) -> Checkpoint | None:
+    """None without `init_from`. Only its tensors are used, so none of its code is imported."""
+    if config.init_from is None:
+        return None
+    source = load_newest(config.init_from, key="init_from")
+    check_transferable(source, config, spaces)
+    return source
+
+
+def start_from(source: Checkpoint, learner: Learner) -> None:
+    """Optimisers start afresh, and so does a term of the objective that the source lacks."""
+    stored, live = source.tensors(), weights_of(learner.state_dict())
+    live = {key: tensor for key, tensor in live.items() if key in stored or "terms." not in key}
+    check_tensors(stored, live)
+    for key, tensor in live.items():
+        tensor.copy_(stored[key])
