@@ -23,7 +23,7 @@ RUN bash /opt/dreamer/scripts/install-torch python --no-cache-dir
 COPY pyproject.toml /opt/dreamer/
 RUN python -c "import tomllib; p = tomllib.load(open('/opt/dreamer/pyproject.toml', 'rb'))['project']; \
 extras = p['optional-dependencies']; \
-print(*p['dependencies'], *extras['gym'], *extras['export'], *extras['plot'], sep='\n')" > /tmp/requirements.txt \
+print(*p['dependencies'], *extras['export'], sep='\n')" > /tmp/requirements.txt \
     && pip install --no-cache-dir -c /opt/dreamer/constraints.txt -r /tmp/requirements.txt
 
 COPY README.md /opt/dreamer/

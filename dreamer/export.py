@@ -34,7 +34,7 @@ class Settings:
 class PolicyGraph(nn.Module):
     """One step of `Policy`, with `Codec` restated in tensors.
 
-    Takes each observation key [N, ...], any mask that comes beside them, and the state [N, S];
+    Takes each observation key [N, ...], any mask that comes beside them, and the state [N, F + A];
     returns each action key and the next state. A state of zeros starts an episode.
     """
 

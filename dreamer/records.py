@@ -73,7 +73,7 @@ def block_bytes(layout: Layout, shape: tuple[int, ...]) -> int:
 
 def allocate(layout: Layout, shape: tuple[int, ...], memory: Any = None) -> TensorDict:
     """Zeroed rows of batch size `shape`, laid over the buffer `memory` if one is given."""
-    from tensordict import TensorDict  # Only here: see policy.py, which must not import it.
+    from tensordict import TensorDict  # Only here: see api/policy.py, which must not import it.
 
     return TensorDict(allocate_columns(layout, shape, memory), batch_size=shape)
 

@@ -87,6 +87,8 @@ class Field:
 
 @dataclass(frozen=True)
 class Spaces:
+    """The leaves of the observation and action spaces, in order."""
+
     observations: tuple[Field, ...]
     actions: tuple[Field, ...]
     action_tuples: tuple[KeyPath, ...] = ()  # Where the action nests in a tuple, not in a dict.

@@ -84,6 +84,25 @@ def cartpole():
     return suite.load("cartpole", "swingup", {"random": 0})
 
 
+def composed():
+    from dm_control import composer, mjcf
+    from dm_control.composer.observation import observable
+
+    ball = "<worldbody><body><joint name='j' type='slide'/><geom size='1'/></body></worldbody>"
+    motor = "<actuator><motor joint='j' ctrlrange='-1 1'/></actuator>"
+    place = observable.Generic(lambda physics: physics.data.qpos.copy())
+    place.enabled = True
+
+    class Slide(composer.NullTask):
+        task_observables = property(lambda _: {"place": place})
+
+        def initialize_episode(self, physics, random_state):
+            physics.data.qpos[:] = random_state.uniform()
+
+    model = mjcf.from_xml_string(f"<mujoco>{ball}{motor}</mujoco>")
+    return composer.Environment(Slide(composer.ModelWrapperEntity(model)))
+
+
 def nothing(*_):
     return None
 

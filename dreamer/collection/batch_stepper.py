@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from dreamer.collection.stepper import Lane, Rows, Stepper, Summary
+from dreamer.collection.stepper import Instance, Rows, Stepper, Summary
 from dreamer.envs.mistakes import describe
 from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
@@ -17,7 +17,7 @@ class BatchStepper(Stepper):
     The second holds what the policy acts on. The first is used only by such an ending.
     """
 
-    def _open(self, seeds: list[int]) -> list[Lane]:
+    def _open(self, seeds: list[int]) -> list[Instance]:
         self._batch = cast(Any, make_environment(self._config.env, seeds[0], copies=len(seeds)))
         self._opened.append(self._batch)
         self._must_reset = True
@@ -26,7 +26,7 @@ class BatchStepper(Stepper):
                 f"{self._config.env.name} has {self._batch.size} copies, but was asked for "
                 f"{len(seeds)}. Let it take num_envs, or set env.kwargs.num_envs."
             )
-        return [Lane(self._batch) for _ in seeds]
+        return [Instance(self._batch) for _ in seeds]
 
     def _fill(self, columns: Rows, behaviour: Behaviour, summary: Summary) -> None:
         summary.kept = kept = np.zeros(columns["reward"].shape, bool)
@@ -49,7 +49,7 @@ class BatchStepper(Stepper):
                     self._begin(index, rows, start)
                 kept[1, index] = True
             except FloatingPointError as error:
-                self._cut(self.lanes[index], summary, describe(error))
+                self._cut(self.instances[index], summary, describe(error))
 
     def _arrivals(self, summary: Summary) -> Any:
         while True:
@@ -61,7 +61,7 @@ class BatchStepper(Stepper):
             except DreamerError:
                 raise
             except Exception as error:
-                self._cut(self.lanes[0], summary, describe(error))
+                self._cut(self.instances[0], summary, describe(error))
 
-    def _abandon(self, lane: Lane) -> None:
+    def _abandon(self, instance: Instance) -> None:
         self._must_reset = True

@@ -24,8 +24,8 @@ PROVING_STEPS = 10_000
 
 
 @dataclass
-class Post:
-    """The place of one worker, which outlasts the worker."""
+class WorkerStatus:
+    """What the collector knows of one worker. It carries over to the worker's replacement."""
 
     first_stream: int
     envs: int
@@ -63,48 +63,50 @@ class Collector:
         self._config, self._spaces, self._entropy, self._traces = config, spaces, entropy, traces
         self._settings, self.workers = config.collector, workers
         shares = np.array_split(np.arange(self._settings.envs), self._settings.worker_count)
-        self._posts = [Post(int(streams[0]), len(streams)) for streams in shares]
+        self._statuses = [WorkerStatus(int(streams[0]), len(streams)) for streams in shares]
         self._restarts, self._clock = 0, Stopwatch()
-        for worker in range(len(self._posts)):
+        for worker in range(len(self._statuses)):
             self._start(worker)
 
     @property
     def steps_under_way(self) -> int:
-        return self._settings.rollout_length * sum(p.envs * len(p.open_orders) for p in self._posts)
+        return self._settings.rollout_length * sum(
+            s.envs * len(s.open_orders) for s in self._statuses
+        )
 
     def has_free_slot(self) -> bool:
-        return any(len(post.open_orders) < SLOTS for post in self._posts)
+        return any(len(status.open_orders) < SLOTS for status in self._statuses)
 
     def order(self, weights: Weights, behaviour: Activity) -> None:
         """Ask the least busy worker, and among those the one furthest behind, for a rollout."""
-        worker, post = min(
-            enumerate(self._posts), key=lambda p: (len(p[1].open_orders), p[1].next_serial)
+        worker, status = min(
+            enumerate(self._statuses), key=lambda p: (len(p[1].open_orders), p[1].next_serial)
         )
-        if not post.open_orders:
-            post.waiting_since = self._clock.read()
-        post.open_orders.append(post.next_serial)
-        post.next_serial += 1
-        self.workers.order(worker, Order(post.open_orders[-1], behaviour), weights)
+        if not status.open_orders:
+            status.waiting_since = self._clock.read()
+        status.open_orders.append(status.next_serial)
+        status.next_serial += 1
+        self.workers.order(worker, Order(status.open_orders[-1], behaviour), weights)
 
     def receive(self, timeout: float) -> list[tuple[int, Rollout]]:
         """Finished rollouts, each with its first stream. Use them before ordering again."""
         rollouts, lost = [], {}
         events, now = self.workers.poll(timeout), self._clock.read()
         for worker, event in events:
-            post = self._posts[worker]
-            post.waiting_since = now
+            status = self._statuses[worker]
+            status.waiting_since = now
             if isinstance(event, Failure):
                 lost[worker] = event
             elif isinstance(event, Ready):
-                post.ready = True
-            elif post.open_orders and event.serial == post.open_orders[0]:
-                post.open_orders.popleft()
-                post.steps += self._settings.rollout_length
-                if event.summary.episodes or post.steps > PROVING_STEPS:
-                    post.failures = 0
-                rollouts.append((post.first_stream, event))
-        for worker, post in enumerate(self._posts):
-            if failure := lost.get(worker) or self._overdue(post, now):
+                status.ready = True
+            elif status.open_orders and event.serial == status.open_orders[0]:
+                status.open_orders.popleft()
+                status.steps += self._settings.rollout_length
+                if event.summary.episodes or status.steps > PROVING_STEPS:
+                    status.failures = 0
+                rollouts.append((status.first_stream, event))
+        for worker, status in enumerate(self._statuses):
+            if failure := lost.get(worker) or self._overdue(status, now):
                 self._replace(worker, failure)
         return rollouts
 
@@ -112,37 +114,37 @@ class Collector:
         restarts, self._restarts = self._restarts, 0
         return restarts
 
-    def _overdue(self, post: Post, now: float) -> Failure | None:
-        key = "rollout_timeout" if post.ready else "handshake_timeout"
+    def _overdue(self, status: WorkerStatus, now: float) -> Failure | None:
+        key = "rollout_timeout" if status.ready else "handshake_timeout"
         limit = getattr(self._settings, key)
-        if post.open_orders and now - post.waiting_since > limit:
+        if status.open_orders and now - status.waiting_since > limit:
             return Failure(f"It did not answer within collector.{key}={limit:g} s.")
         return None
 
     def _replace(self, worker: int, failure: Failure) -> None:
-        post = self._posts[worker]
+        status = self._statuses[worker]
         self.workers.kill(worker)
-        post.failures += 1
+        status.failures += 1
         if failure.fatal:
             raise DreamerError(failure.reason)
-        if post.failures >= self._settings.max_failures:
+        if status.failures >= self._settings.max_failures:
             raise DreamerError(
-                f"Worker {worker} failed {post.failures} times in a row (collector.max_failures), "
-                f"with no episode finished in between. The last came after {post.steps} steps "
-                f"or a few more:\n{failure.reason}"
+                f"Worker {worker} failed {status.failures} times in a row "
+                "(collector.max_failures), with no episode finished in between. The last came "
+                f"after {status.steps} steps or a few more:\n{failure.reason}"
             )
         log.warning("Replacing worker %d. %s", worker, failure.reason.splitlines()[-1])
         self._restarts += 1
         self._start(worker)
 
     def _start(self, worker: int) -> None:
-        post = self._posts[worker]
+        status = self._statuses[worker]
         seed = int(
-            np.random.SeedSequence([*self._entropy, worker, post.lives]).generate_state(1)[0]
+            np.random.SeedSequence([*self._entropy, worker, status.lives]).generate_state(1)[0]
         )
-        post.lives += 1
-        post.ready, post.steps = False, 0
-        post.open_orders.clear()
+        status.lives += 1
+        status.ready, status.steps = False, 0
+        status.open_orders.clear()
         inline = self._settings.kind == "inline"  # The learner's trace already covers it.
         trace = self._traces / f"worker{worker}.json" if self._traces and not inline else None
-        self.workers.start(Job(self._config, self._spaces, worker, post.envs, seed, trace))
+        self.workers.start(Job(self._config, self._spaces, worker, status.envs, seed, trace))

@@ -65,6 +65,8 @@ class Weights(NamedTuple):
 
 
 class Order(NamedTuple):
+    """Asks a worker for one rollout."""
+
     serial: int  # Never reused, so that a second delivery is recognised.
     behaviour: Activity
 
@@ -74,6 +76,8 @@ class Ready(NamedTuple):
 
 
 class Rollout(NamedTuple):
+    """A filled order."""
+
     serial: int
     rows: TensorDict  # [steps, envs], valid until the worker's next order
     summary: Summary

@@ -60,7 +60,7 @@ class Summary:
 
 
 @dataclass
-class Lane:
+class Instance:
     """One environment and its episode so far."""
 
     env: Environment
@@ -72,6 +72,8 @@ class Lane:
 
 
 class Stepper:
+    """A worker's instances of the environment, and the policy that acts in them."""
+
     def __init__(
         self,
         config: Config,
@@ -94,7 +96,7 @@ class Stepper:
         self._opened: list[Environment] = []
         seed_generators(seed)
         try:
-            self.lanes = self._open(env_seeds)
+            self.instances = self._open(env_seeds)
         except BaseException:
             self.close()
             raise
@@ -123,54 +125,54 @@ class Stepper:
         if self._trace:
             self._trace.close()
 
-    def _open(self, seeds: list[int]) -> list[Lane]:
+    def _open(self, seeds: list[int]) -> list[Instance]:
         config = self._config
         # Inline, one that stayed in this process would meet the evaluation's.
         alone = len(seeds) == 1 and config.collector.kind != "inline"
         make = Isolated if config.env.instances == "isolated" and not alone else make_environment
         self._opened.extend(make(config.env, seed) for seed in seeds)
-        return list(map(Lane, self._opened))
+        return list(map(Instance, self._opened))
 
     def _take_turn(self, evaluated: int | None) -> None:
         """An evaluation plays whole episodes of its own, between those of training."""
         if evaluated != self._evaluated:
-            self._evaluated, count = evaluated, len(self.lanes)
-            for index, lane in enumerate(self.lanes):
-                lane.to_evaluate = len(range(index, self._config.eval.episodes, count))
-                self._abandon(lane)
+            self._evaluated, count = evaluated, len(self.instances)
+            for index, instance in enumerate(self.instances):
+                instance.to_evaluate = len(range(index, self._config.eval.episodes, count))
+                self._abandon(instance)
 
     def _fill(self, columns: Rows, behaviour: Behaviour, summary: Summary) -> None:
         for step in range(len(columns["reward"])):
             rows = {key: column[step] for key, column in columns.items()}
             with self._timers("environment"):
-                for index in range(len(self.lanes)):
+                for index in range(len(self.instances)):
                     self._advance(index, rows, summary)
             with self._timers("policy"):
                 self._act(rows, behaviour, summary)
 
     def _advance(self, index: int, rows: Rows, summary: Summary) -> None:
         """Write a step, or a reset. After a fault the reset takes the place of the faulty row."""
-        lane = self.lanes[index]
+        instance = self.instances[index]
         while True:
             try:
-                if not lane.running:
-                    return self._begin(index, rows, lane.env.reset())
-                transition = lane.env.step(pick(self._actions, index))
+                if not instance.running:
+                    return self._begin(index, rows, instance.env.reset())
+                transition = instance.env.step(pick(self._actions, index))
                 return self._record(index, rows, transition, summary)
             except (DreamerError, Crashed):
                 raise
             except Exception as error:
-                self._cut(lane, summary, describe(error))
+                self._cut(instance, summary, describe(error))
 
     def _begin(self, index: int, rows: Rows, observation: Any) -> None:
-        lane = self.lanes[index]
+        instance = self.instances[index]
         self._codec.write(observation, rows, index)
         rows["reward"][index], rows["is_first"][index] = 0, True
         rows["is_last"][index] = rows["is_terminal"][index] = False
-        lane.running, lane.total_reward, lane.length = True, 0.0, 0
+        instance.running, instance.total_reward, instance.length = True, 0.0, 0
 
     def _record(self, index: int, rows: Rows, transition: Transition, summary: Summary) -> None:
-        lane = self.lanes[index]
+        instance = self.instances[index]
         observation, reward, is_last, is_terminal, frames, info = transition
         if not abs(reward) <= FLOAT32_MAX:
             raise FloatingPointError(f"The reward is {reward}.")
@@ -180,26 +182,26 @@ class Stepper:
                 rows["mask"][index] = False
         else:
             self._codec.write(observation, rows, index)
-            if self._watched and lane.length % WATCHED_EVERY == 0:
+            if self._watched and instance.length % WATCHED_EVERY == 0:
                 self._watch(observation)
         rows["reward"][index], rows["is_first"][index] = reward, False
         rows["is_last"][index], rows["is_terminal"][index] = is_last, is_terminal
         summary.steps += 1
         summary.frames += frames
-        lane.total_reward += reward
-        lane.length += 1
-        if is_last or lane.length == HEALTHY_STEPS:
-            lane.failures = 0
+        instance.total_reward += reward
+        instance.length += 1
+        if is_last or instance.length == HEALTHY_STEPS:
+            instance.failures = 0
         if is_last:
-            lane.running = False
-        scored = is_last or (summary.evaluating and lane.length == self._config.eval.max_steps)
-        if scored and (not summary.evaluating or lane.to_evaluate > 0):
+            instance.running = False
+        scored = is_last or (summary.evaluating and instance.length == self._config.eval.max_steps)
+        if scored and (not summary.evaluating or instance.to_evaluate > 0):
             summary.episodes.append(
-                Episode(float(lane.total_reward), lane.length, numbers_in(info))
+                Episode(float(instance.total_reward), instance.length, numbers_in(info))
             )
-            lane.to_evaluate -= summary.evaluating
-            if not is_last and lane.to_evaluate:
-                self._abandon(lane)
+            instance.to_evaluate -= summary.evaluating
+            if not is_last and instance.to_evaluate:
+                self._abandon(instance)
 
     def _write_last(self, index: int, rows: Rows, observation: Any) -> None:
         """A crash may leave no observation, but its reward and its ending are there to learn."""
@@ -230,19 +232,19 @@ class Stepper:
         checksum = rows["action"].sum(1) + rows["h"].sum(1) + rows["z"].sum(1)
         for index in np.flatnonzero(~np.isfinite(checksum)):
             rows["is_last"][index], rows["h"][index], rows["z"][index] = True, 0, 0
-            self._cut(self.lanes[index], summary, "The policy's output is not finite.")
+            self._cut(self.instances[index], summary, "The policy's output is not finite.")
         rows["action"][rows["is_last"]] = 0
         self._actions = self._codec.actions(rows["action"])
 
-    def _abandon(self, lane: Lane) -> None:
-        lane.running = False
+    def _abandon(self, instance: Instance) -> None:
+        instance.running = False
 
-    def _cut(self, lane: Lane, summary: Summary, cause: str) -> None:
-        self._abandon(lane)
-        lane.failures += 1
+    def _cut(self, instance: Instance, summary: Summary, cause: str) -> None:
+        self._abandon(instance)
+        instance.failures += 1
         summary.faults.append(cause)
-        if lane.failures >= self._config.collector.max_failures:
+        if instance.failures >= self._config.collector.max_failures:
             raise DreamerError(
-                f"An environment failed {lane.failures} times in a row (collector.max_failures). "
-                f"{cause}"
+                f"An environment failed {instance.failures} times in a row "
+                f"(collector.max_failures). {cause}"
             )

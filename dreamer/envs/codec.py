@@ -22,6 +22,8 @@ class WithMask(NamedTuple):
 
 
 class Codec:
+    """Encodes observations for the agent, and decodes its actions for the environment."""
+
     def __init__(self, spaces: Spaces) -> None:
         self.spaces = spaces
         self._observed: list[tuple[Field, slice, Picture | None]] = []

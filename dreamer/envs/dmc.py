@@ -3,6 +3,7 @@
 import logging
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class Cameras:
 
     def close(self) -> None:
         self._by_size.clear()
-        if hasattr(getattr(self._env, "physics", None), "free"):
+        with suppress(AttributeError, ReferenceError):  # It has none, or has freed it itself.
             self._env.physics.free()  # Left to the exit, OSMesa prints tracebacks.
 
     def _open(self, physics: Any, size: int) -> Any:

@@ -29,6 +29,8 @@ ASKED_COPIES = 7  # Of a batch. Nobody's default, so one of that size did as it 
 
 
 class Probe(NamedTuple):
+    """What a short trial of the environment found."""
+
     spaces: Spaces
     sharing: Sharing
     batch: int | None  # The size of a VectorEnv; 0 if it has the size that it is asked for.

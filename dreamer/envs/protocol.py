@@ -9,6 +9,8 @@ from dreamer.spaces import Spaces
 
 
 class Transition(NamedTuple):
+    """The outcome of one agent step."""
+
     observation: Any
     reward: float  # Summed over the action repeat.
     is_last: bool

@@ -29,6 +29,8 @@ SEED, OTHER_SEED = 1, 2
 
 
 class Sharing(NamedTuple):
+    """How many instances can be open side by side, and why no more."""
+
     instances: Literal["many", "isolated", "one"]
     reason: str = ""
 

@@ -47,6 +47,8 @@ class Extent:
 
 @dataclass
 class Survey:
+    """What was seen in a few seconds of random actions."""
+
     extents: dict[str, Extent]
     rewards: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)

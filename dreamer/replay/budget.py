@@ -23,6 +23,8 @@ CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 class ReplayPlan(NamedTuple):
+    """The size of a buffer that is yet to be allocated."""
+
     layout: Layout
     shape: tuple[int, int]  # Streams, and rows in each.
     expected_rows: int  # At the end of the run. Only rows in use take memory.

@@ -38,7 +38,7 @@ class ReplayBuffer:
         return len(self.storage)
 
     def append(self, first_stream: int, rows: TensorDict, kept: np.ndarray | None = None) -> None:
-        """Add `rows` [steps, E], or those that `kept` flags, to E neighbouring streams."""
+        """Add `rows` [steps, N], or those that `kept` flags, to N neighbouring streams."""
         index = self.storage.append(first_stream, rows, kept)
         positions = self.storage.positions(index)
         self._unsaved_latents[positions] = True

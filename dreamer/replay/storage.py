@@ -39,7 +39,7 @@ class Storage:
     def append(
         self, first_stream: int, rows: TensorDict, kept: np.ndarray | None = None
     ) -> RowIndex:
-        """Add `rows` [steps, E], or those that `kept` flags, to E neighbouring streams."""
+        """Add `rows` [steps, N], or those that `kept` flags, to N neighbouring streams."""
         values = numpy_views(rows)
         if values.keys() != self.columns.keys():
             raise DreamerError(

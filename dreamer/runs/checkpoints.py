@@ -30,6 +30,8 @@ MANIFEST, TENSORS = "manifest.json", "learner.safetensors"
 
 
 class Checkpoint(NamedTuple):
+    """A verified checkpoint's folder, and its manifest in today's form."""
+
     path: Path
     content: dict[str, Any]
 

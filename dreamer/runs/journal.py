@@ -80,7 +80,7 @@ def entry_files(entry: Entry) -> dict[str, str]:
 def read_segments(
     directory: Path, entry: Entry, on_damage: Callable[[Damaged], None] | None = None
 ) -> Iterator[dict[str, Tensor]]:
-    """The contents of each sound file. Without `on_damage`, any other raises."""
+    """The contents of each intact file. Without `on_damage`, any other raises."""
     # Hashing costs more than copying, so it runs ahead on other cores.
     pool = ThreadPoolExecutor(HASHING_THREADS)
     try:

@@ -21,6 +21,8 @@ GPU_LEARNER_CORES = 2  # One for the trainer's loop, and one for evaluation and 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where the learner computes, and in what precision."""
+
     device: torch.device
     dtype: torch.dtype = torch.float32  # Of activations. Parameters and losses are float32.
 

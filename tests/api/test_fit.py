@@ -21,6 +21,7 @@ from dreamer.api.passing import as_settings
 from dreamer.envs.opening import make_environment
 from dreamer.runs.checkpoints import load_newest
 from dreamer.settings.imports import imported
+from dreamer.system import signals
 from dreamer.training.run_settings import config_from_values
 
 SCRIPT = """
@@ -173,6 +174,19 @@ def test_an_error_or_a_signal_saves_and_is_then_the_callers(ending, tmp_path):
     counters = load_newest(tmp_path).content["counters"]
     assert counters["updates"] > 0
     assert saved_at == [counters] * (ending == signal.SIGTERM)
+
+
+def test_a_second_interrupt_does_not_wait(monkeypatch):
+    monkeypatch.setattr(signals, "ECHO_SECONDS", -1)
+    previous, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    try:
+        with pytest.raises(KeyboardInterrupt), signals.StopSignal().deferring():
+            for count in (1, 2):
+                signal.raise_signal(signal.SIGINT)
+                reached.append(count)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert reached == [1]
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_a_fault_cuts_and_counts_its_episode(fault, tmp_path):
 def test_diverged_physics_cuts_its_episode():
     stepper, slot = make_stepper("env=cartpole", steps=4)
     stepper.fill(slot, "random")
-    stepper.lanes[0].env._env.physics.data.qvel[:] = 1e30
+    stepper.instances[0].env._env.physics.data.qvel[:] = 1e30
     assert "PhysicsError" in stepper.fill(slot, "random").faults[0]
     assert slot["is_first"][:, 0].tolist() == [1, 0, 0, 0]
 

@@ -65,6 +65,20 @@ def test_a_suite_task_takes_wrappers_of_either_kind(wrappers, action, factor):
     np.testing.assert_allclose(ours.observation["velocity"], right.observation["velocity"])
 
 
+def test_a_composer_task_is_seeded_and_closes_quietly():
+    envs = [opened("env.factory=own_envs:composed", seed=seed) for seed in (1, 1, 2)]
+    first, same, other = (env.reset()["place"].item() for env in envs)
+    assert first == same != other
+    for env in envs:
+        env.close()
+
+
+def test_the_manuals_noise_wrapper_disturbs_a_task():
+    noise = "env.wrappers=[dm_control.suite.wrappers.action_noise:Wrapper]"
+    bare, noisy = (played(opened("env=walker", *more), np.zeros(6), 1)[0] for more in ([], [noise]))
+    assert 0 < abs(noisy.observation["velocity"] - bare.observation["velocity"]).max() < 5
+
+
 def test_a_wrapped_task_and_a_factory_give_the_suites_own_pixels():
     require_gl()
     script = """

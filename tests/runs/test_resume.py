@@ -144,7 +144,7 @@ def test_an_edited_recipe_is_not_applied_in_silence(run_dir, tmp_path, caplog):
     assert "learner.entropy=0.5 (kept: 0.005)" in caplog.text
 
 
-def test_with_no_sound_checkpoint_the_run_is_refused_untouched(run_dir):
+def test_with_no_intact_checkpoint_the_run_is_refused_untouched(run_dir):
     for path in run_dir.glob("checkpoints/*/learner.safetensors"):
         path.write_bytes(flip_a_bit(path.read_bytes()))
     before = files_in(run_dir)
@@ -181,6 +181,8 @@ class Watch:
         assert name != "triton" and not name.startswith(("torch._dynamo", "torch._inductor")), name
 sys.meta_path.insert(0, Watch())
 dreamer.load_policy({str(twice_saved)!r})([1, 2, 3])
+dreamer.Run({str(twice_saved)!r}).world_model().observe([[1, 2, 3]], [])
+assert "tensordict" not in sys.modules
 """
     result = python("-c", script)
     assert result.returncode == 0, result.stderr
