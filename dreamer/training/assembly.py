@@ -56,7 +56,7 @@ class Launch(ExitStack):
         return part
 
     def own_sink(self, sink: Sink) -> Sink:
-        self.callback(lambda: sink.close(self.ending, hurried=lambda: self.stop.requested))
+        self.callback(lambda: sink.close(self.ending, hurried=lambda: bool(self.stop.number)))
         return sink
 
 
