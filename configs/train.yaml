@@ -20,10 +20,11 @@ size: null             # 1m, 12m or 50m; V3 also has 25m, 100m, 200m and 400m
 
 env:
   suite: dmc           # dmc, gym, atari, minatar or crafter; env= sets it
-  obs: state           # state or pixels
+  obs: state           # state or pixels; for dm_control, also both
   domain: null         # of dm_control, such as walker
   task: null           # of that domain, or the game of env=atari or env=minatar
-  camera: 0            # of dm_control, for pixels and videos
+  camera: 0            # of dm_control, or a list of them, as in [0,1]; videos use the first
+  image_size: 64       # or [height,width], in multiples of 16; other images are resized to it
   id: null             # Gymnasium: [module:]Name-v0
   factory: null        # module:callable, which returns your own Gymnasium or dm_env environment
   kwargs: {}           # passed to the factory, to gymnasium.make, or to the dm_control task

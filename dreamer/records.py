@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from dreamer.errors import DreamerError
-from dreamer.spaces import IMAGE_SIZE, Spaces
+from dreamer.spaces import Spaces
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -46,7 +46,7 @@ def observation_layout(spaces: Spaces) -> Layout:
     columns = {
         "vector": Column((spaces.vector_size,), torch.float32),
         "category": Column((len(spaces.category_classes),), torch.int32),
-        "image": Column((IMAGE_SIZE, IMAGE_SIZE, spaces.image_channels), torch.uint8),
+        "image": Column(spaces.image_shape, torch.uint8),
         "mask": Column((spaces.masked * sum(spaces.action_classes),), torch.bool),
     }
     return {key: column for key, column in columns.items() if column.nbytes}

@@ -13,7 +13,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-IMAGE_SIZE = 64
 UNBOUNDED = 1e9  # As a bound. dm_control's lqr writes 1e10 for "no bound".
 FAR = (
     1e30  # What `vector` holds for an infinite value, such as the range of a ray that hit nothing.
@@ -40,6 +39,7 @@ class Field:
     # all, one per channel, or one per element of [H, W, C].
     black: tuple[float, ...] = ()
     white: tuple[float, ...] = ()
+    stored_size: tuple[int, ...] = (64, 64)  # The height and width of an image in replay.
 
     @property
     def size(self) -> int:
@@ -122,6 +122,12 @@ class Spaces:
         return sum(field.channels for field in self.observed("image"))
 
     @property
+    def image_shape(self) -> tuple[int, ...]:
+        """[H, W, C] of the agent's `image`."""
+        images = self.observed("image")
+        return (*images[0].stored_size, self.image_channels) if images else (0, 0, 0)
+
+    @property
     def continuous_actions(self) -> int:
         return sum(field.size for field in self.acted("vector"))
 
@@ -143,7 +149,7 @@ class Spaces:
     def declared(self) -> set[Field]:
         """What the environment itself states, without our choices of how to read it."""
         return {
-            dataclasses.replace(field, kind="vector", black=(), white=())
+            dataclasses.replace(field, kind="vector", black=(), white=(), stored_size=())
             for field in self.observations
         } | set(self.actions)
 

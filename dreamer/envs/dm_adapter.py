@@ -7,24 +7,20 @@ import gymnasium
 import numpy as np
 from dm_env import specs
 
-from dreamer.envs.dmc import VIDEO_SIZE, Cameras
+from dreamer.envs.cameras import Cameras
 from dreamer.errors import DreamerError
 from dreamer.settings.config import EnvConfig
-from dreamer.spaces import IMAGE_SIZE
 
 
 class FromDmEnv(gymnasium.Env[Any, Any]):
-    """With `env.obs=pixels` it observes its camera as `image`, as the suite's own tasks do."""
+    """It observes its cameras as the suite's own tasks do."""
 
     def __init__(self, env: Any, config: EnvConfig) -> None:
-        self.dm_env, self._pixels = env, config.obs == "pixels"
+        self.dm_env = env
         self._made_with_seed = config.suite == "dmc"  # So it starts as it would unwrapped.
         self._cameras = Cameras(env, config)
         self.action_space = _space(env.action_spec())
-        picture = specs.BoundedArray((IMAGE_SIZE, IMAGE_SIZE, 3), np.uint8, 0, 255)
-        self.observation_space = _space(
-            {"image": picture} if self._pixels else env.observation_spec()
-        )
+        self.observation_space = _space(self._cameras.specs(env.observation_spec()))
         if hasattr(env, "control_timestep"):
             self.metadata = {"render_fps": 1 / env.control_timestep()}
 
@@ -44,14 +40,14 @@ class FromDmEnv(gymnasium.Env[Any, Any]):
         return self._observe(step), step.reward, terminated, step.last() and not terminated, {}
 
     def render(self) -> Any:
-        return self._cameras.picture(VIDEO_SIZE)
+        return self._cameras.film()
 
     def close(self) -> None:
         self.dm_env.close()
         self._cameras.close()
 
     def _observe(self, step: Any) -> Any:
-        return {"image": self._cameras.picture(IMAGE_SIZE)} if self._pixels else step.observation
+        return self._cameras.beside(step.observation)
 
 
 def _space(spec: Any) -> gymnasium.Space[Any]:

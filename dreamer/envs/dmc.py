@@ -3,20 +3,17 @@
 import logging
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from dreamer.envs import routing
+from dreamer.envs.cameras import Cameras
 from dreamer.envs.protocol import Transition
 from dreamer.envs.rendering import select_backend
 from dreamer.errors import DreamerError, suggest
 from dreamer.settings.config import EnvConfig
-from dreamer.spaces import IMAGE_SIZE, Field, Spaces
-
-VIDEO_SIZE = 256
-FREE_CAMERA = -1  # MuJoCo's own, for a model that has none.
+from dreamer.spaces import Field, Spaces
 
 
 class ControlSuite:
@@ -27,15 +24,13 @@ class ControlSuite:
         self._env = load_task(config, seed, video)
         self._cameras = Cameras(self._env, config)
         self.seconds_per_step = self._env.control_timestep() * config.action_repeat
-        if config.obs == "pixels":
-            fields = [
-                Field(("image",), "image", (IMAGE_SIZE, IMAGE_SIZE, 3), "uint8", (0,), (255,))
-            ]
-        else:
-            specs = self._env.observation_spec()
-            fields = [
-                Field((key,), "vector", spec.shape, spec.dtype.name) for key, spec in specs.items()
-            ]
+        specs = self._cameras.specs(self._env.observation_spec())
+        fields = [
+            Field((key,), "image", spec.shape, "uint8", (0,), (255,))
+            if key in self._cameras.ids
+            else Field((key,), "vector", spec.shape, spec.dtype.name)
+            for key, spec in specs.items()
+        ]
         spec = self._env.action_spec()
         action = routing.box_action((), spec.shape, spec.dtype, spec.minimum, spec.maximum, config)
         self.spaces = Spaces(routing.route(fields, config), (action,))
@@ -59,56 +54,14 @@ class ControlSuite:
                 return Transition(self._observe(), reward, step.last(), step.discount == 0, frames)
 
     def render(self) -> np.ndarray:
-        return self._cameras.picture(VIDEO_SIZE)
+        return self._cameras.film()
 
     def close(self) -> None:
         self._cameras.close()
 
     def _observe(self) -> Any:
-        if self._config.obs == "pixels":
-            return {"image": self._cameras.picture(IMAGE_SIZE)}
-        return self._observe_state(self._env.physics)
-
-
-class Cameras:
-    """Pictures from `env.camera` of a dm_control environment."""
-
-    def __init__(self, env: Any, config: EnvConfig) -> None:
-        self._env, self._config = env, config
-        self._by_size: dict[int, Any] = {}
-        self._model: Any = None
-
-    def picture(self, size: int) -> np.ndarray:
-        """uint8 [size, size, 3]"""
-        physics = getattr(self._env, "physics", None)
-        if physics is None:
-            raise DreamerError(f"{self._config.name} gives no pixels or video: it has no physics.")
-        if physics.model is not self._model:  # Composer builds a new one for each episode.
-            self._model, self._by_size = physics.model, {}
-        if size not in self._by_size:
-            self._by_size[size] = self._open(physics, size)
-        return np.array(self._by_size[size].render())  # The camera reuses its buffer.
-
-    def close(self) -> None:
-        self._by_size.clear()
-        with suppress(AttributeError, ReferenceError):  # It has none, or has freed it itself.
-            self._env.physics.free()  # Left to the exit, OSMesa prints tracebacks.
-
-    def _open(self, physics: Any, size: int) -> Any:
-        import mujoco
-        from dm_control.mujoco import Camera
-
-        config, count = self._config, physics.model.ncam
-        if config.camera >= max(1, count):
-            raise DreamerError(f"env.camera must be below {max(1, count)} for {config.name}.")
-        if config.cheap_rendering:
-            physics.model.vis.quality.offsamples = 0
-            physics.model.vis.quality.shadowsize = 0
-        camera = Camera(physics, size, size, config.camera if count else FREE_CAMERA)
-        if config.cheap_rendering:
-            camera.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
-            camera.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
-        return camera
+        state = {} if self._config.obs == "pixels" else self._observe_state(self._env.physics)
+        return self._cameras.beside(state)
 
 
 class _Remembering:
@@ -166,7 +119,7 @@ def _lean_step(physics: Any) -> Callable[..., None]:
 
 def load_task(config: EnvConfig, seed: int, video: bool) -> Any:
     # quadruped-escape uploads its terrain to a GL context.
-    select_backend(needed=video or config.obs == "pixels" or config.name == "quadruped-escape")
+    select_backend(needed=video or config.obs != "state" or config.name == "quadruped-escape")
     from dm_control import suite
 
     # MuJoCo warns about the suite's own model files at every load, and we report divergence.

@@ -4,6 +4,7 @@ import dataclasses
 
 from dreamer.envs.lifetime import close_all
 from dreamer.envs.protocol import Environment
+from dreamer.errors import DreamerError
 from dreamer.settings.config import EnvConfig
 
 
@@ -21,10 +22,15 @@ def make_environment(
     from dreamer.envs.gym import Gymnasium
     from dreamer.envs.making import is_batched, make
 
-    env = make(config, seed, video or config.obs == "pixels", copies)
+    env = make(config, seed, video or config.obs != "state", copies)
     if isinstance(env.unwrapped, FromDmEnv):  # Any pixels are among its observations already.
         config = dataclasses.replace(config, obs="state")
     try:
+        if config.obs == "both":
+            raise DreamerError(
+                f"env.obs=both is for dm_control. Give {config.name} a Dict observation with the "
+                "picture in it, and leave env.obs=state."
+            )
         return (Batched if is_batched(env) else Gymnasium)(env, config, seed)
     except BaseException:
         close_all([env], config.close_timeout)

@@ -1,11 +1,11 @@
-"""Images of any size, type and bounds as the agent stores them: 64 by 64, in 8 bits."""
+"""Images of any size, type and bounds as the agent stores them: at one size, in 8 bits."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from dreamer.spaces import FAR, IMAGE_SIZE, UNBOUNDED, Field
+from dreamer.spaces import FAR, UNBOUNDED, Field
 
 # Rounds to nearest, off the ties at one half where runtimes could disagree.
 ROUNDING = 0.501
@@ -25,20 +25,20 @@ class Picture:
         shape = (*field.height_width, -1) if len(field.black) > field.channels else (-1,)
         self.black, self.white = (np.reshape(bound, shape) for bound in field.scale)
         full_range = (field.dtype, field.scale) == ("uint8", ((0,), (255,)))
-        self.plain = full_range and field.height_width == (IMAGE_SIZE, IMAGE_SIZE)
+        self.plain = full_range and field.height_width == field.stored_size
         self._floored = self.black > -UNBOUNDED
         self.bounded = self._floored & (self.white < UNBOUNDED)
         self._origin = np.where(self._floored, self.black, 0).astype(np.float32)
         self._span = np.where(self.white > self.black, self.white - self.black, 1).astype("f4")
-        self._resizers = [_resize_matrix(side) for side in field.height_width]
+        self._resizers = list(map(_resize_matrix, field.height_width, field.stored_size))
 
     def encode(self, value: np.ndarray) -> np.ndarray:
-        """One image of the field's shape -> whole levels [64, 64, C]."""
+        """One image of the field's shape -> whole levels [*stored_size, C]."""
         image = channels_last(self.field, value)
         return image if self.plain else self.resized(self.levels(image.astype(np.float32), np), np)
 
     def decode(self, image: np.ndarray) -> np.ndarray:
-        """The inverse, as far as 64 by 64 allow: [..., 64, 64, C] in [0, 1] -> [..., size]."""
+        """The inverse, as far as it can be: [..., *stored_size, C] in [0, 1] -> [..., size]."""
         rows, columns = ((matrix / matrix.sum(0)).T for matrix in self._resizers)
         unit = np.moveaxis(rows @ np.moveaxis(image.clip(0, 1), -1, -3) @ columns.T, -3, -1)
         values = unit * self._span
@@ -68,14 +68,14 @@ class Picture:
         return 255 * library.where(constant(self.bounded), linear, squashed).clip(0, 1)
 
     def resized(self, levels: Any, library: Any) -> Any:
-        """[..., H, W, C] -> [..., 64, 64, C], by area, and rounded."""
+        """[..., H, W, C] -> [..., *stored_size, C], by area, and rounded."""
         rows, columns = map(library.asarray, self._resizers)
         planes = rows @ library.moveaxis(levels, -1, -3) @ columns.T
         return library.moveaxis(library.floor(planes + ROUNDING), -3, -1)
 
 
-def _resize_matrix(side: int) -> np.ndarray:
-    """[IMAGE_SIZE, side]: the share of each output pixel that each input pixel covers."""
-    outer, inner = np.linspace(0, 1, IMAGE_SIZE + 1)[:, None], np.linspace(0, 1, side + 1)
+def _resize_matrix(side: int, stored: int) -> np.ndarray:
+    """[stored, side]: the share of each output pixel that each input pixel covers."""
+    outer, inner = np.linspace(0, 1, stored + 1)[:, None], np.linspace(0, 1, side + 1)
     overlap = np.minimum(outer[1:], inner[1:]) - np.maximum(outer[:-1], inner[:-1])
-    return (overlap.clip(min=0) * IMAGE_SIZE).astype(np.float32)
+    return (overlap.clip(min=0) * stored).astype(np.float32)

@@ -21,7 +21,7 @@ from dreamer.envs.rendering import find_renderer, select_backend
 from dreamer.envs.sharing import Sharing, find_sharing
 from dreamer.errors import DreamerError
 from dreamer.settings.config import EnvConfig
-from dreamer.spaces import IMAGE_SIZE, Spaces
+from dreamer.spaces import Spaces
 from dreamer.system.processes import Child, Failure
 
 SAMPLED_STEPS, SAMPLED_SECONDS, SAMPLED_NUMBERS = 64, 1.0, 2**23
@@ -47,7 +47,7 @@ def probe_environment(
 ) -> Probe:
     """With `hands_off`, no action is sent, and only one instance is opened."""
     renderer = None
-    if config.suite == "dmc" and config.obs == "pixels":
+    if config.suite == "dmc" and config.obs != "state":
         select_backend(needed=True)  # Once, for all processes.
         renderer = str(find_renderer())
     child = Child(f"{__name__}:_report", config, attempts, hands_off, keyboard=True)
@@ -194,7 +194,7 @@ def _check(codec: Codec, observation: Any) -> list[np.ndarray]:
     scratch = {
         "vector": np.zeros((1, spaces.vector_size)),
         "category": np.zeros((1, len(spaces.category_classes))),
-        "image": np.zeros((1, IMAGE_SIZE, IMAGE_SIZE, spaces.image_channels)),
+        "image": np.zeros((1, *spaces.image_shape)),
     }
     codec.write(observation, scratch, 0)
     for field in spaces.observed("image") + spaces.observed("vector"):

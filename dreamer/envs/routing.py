@@ -8,9 +8,10 @@ import numpy as np
 from dreamer.envs.pictures import channels_last
 from dreamer.errors import DreamerError, suggest
 from dreamer.settings.config import EnvConfig
-from dreamer.spaces import IMAGE_SIZE, UNBOUNDED, Field, KeyPath
+from dreamer.spaces import UNBOUNDED, Field, KeyPath
 
 MAX_CHANNELS = 32
+MAX_TABLE_SIDE = 64
 MAX_TABLE = 8192  # Numbers. A larger array is too much for the vector encoder.
 
 
@@ -39,7 +40,7 @@ def box_observation(
     side = min(field.height_width)
     shortest_side = 8 if dtype == np.uint8 and highest == 255 else 16
     # Light and depth have a lower bound, and one scale over the whole picture.
-    table = (by_element or not field.low) and side < IMAGE_SIZE and field.size <= MAX_TABLE
+    table = (by_element or not field.low) and side < MAX_TABLE_SIDE and field.size <= MAX_TABLE
     if side >= shortest_side and field.channels <= MAX_CHANNELS and not table:
         return dataclasses.replace(field, kind="image")
     return field
@@ -69,7 +70,10 @@ def route(fields: list[Field], config: EnvConfig) -> tuple[Field, ...]:
                 fields[i] = dataclasses.replace(fields[i], kind=kind)  # type: ignore[arg-type]
     if all(field.kind == "excluded" for field in fields):
         raise DreamerError("Nothing is left to observe; remove a key from env.exclude.")
-    return tuple(fields)
+    size = config.height_width
+    return tuple(
+        dataclasses.replace(f, stored_size=size) if f.kind == "image" else f for f in fields
+    )
 
 
 def covers(name: str, key: str) -> bool:

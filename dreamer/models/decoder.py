@@ -28,7 +28,7 @@ class Decoder(nn.Module):
             for field in spaces.observed("category"):
                 self.category.append(Linear(style, self.trunk.outputs, sum(field.classes)))
         if spaces.image_channels:
-            self.image = IMAGE_DECODERS[config.image.network](config, spaces.image_channels, sizes)
+            self.image = IMAGE_DECODERS[config.image.network](config, spaces.image_shape, sizes)
 
     def forward(self, state: State, kinds: Collection[str] = READ_KINDS) -> dict[str, Tensor]:
         """Predictions [N, ...] of `Encoder.targets`; logits for `category`."""

@@ -39,7 +39,8 @@ class Encoder(nn.Module):
                 config.layer, inputs, config.vector.width, config.vector.encoder_layers
             )
         if width["image"]:
-            self.image = IMAGE_ENCODERS[config.image.network](config, width["image"])
+            shape = (*spaces.image_shape[:2], width["image"])
+            self.image = IMAGE_ENCODERS[config.image.network](config, shape)
         parts: list[Any] = [self.vector, self.image, *self.own]
         self.outputs = sum(part.outputs for part in parts if part is not None)
 

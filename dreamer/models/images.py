@@ -1,9 +1,10 @@
 """Image encoders and decoders.
 
-An encoder maps [N, 64, 64, C] in [-0.5, 0.5] to [N, outputs]. A decoder maps a state to
-[N, 64, 64, C] in [0, 1].
+An encoder maps [N, height, width, C] in [-0.5, 0.5] to [N, outputs]. A decoder maps a state to
+[N, height, width, C] in [0, 1].
 """
 
+import math
 from itertools import pairwise
 
 import torch
@@ -14,8 +15,14 @@ from dreamer.models.layers import MLP, Activation, BlockLinear, Conv, Linear
 from dreamer.models.rssm import State
 from dreamer.settings.config import GROUPS, LayerConfig, ModelConfig
 
-GRID = 4  # Side of the coarsest feature map.
+SHRINKAGE = 16  # Pixels per side of a cell of the coarsest feature map.
 PATCH = 4
+
+Shape = tuple[int, ...]  # Height, width and channels.
+
+
+def _grid(shape: Shape) -> tuple[int, int]:
+    return shape[0] // SHRINKAGE, shape[1] // SHRINKAGE
 
 
 class Pool(nn.Module):
@@ -51,28 +58,29 @@ def _coarsened(weight: Tensor, axis: int) -> Tensor:
 class PatchEncoder(nn.Sequential):
     """4x4 patches, then two stride-2 convolutions."""
 
-    def __init__(self, config: ModelConfig, channels: int) -> None:
+    def __init__(self, config: ModelConfig, shape: Shape) -> None:
         style, d = config.layer, config.image.channels
-        super().__init__(Conv(style, channels, d, PATCH, PATCH), Activation(style, d))
+        super().__init__(Conv(style, shape[2], d, PATCH, PATCH), Activation(style, d))
         for inputs, outputs in pairwise([d, 2 * d, 3 * d]):
             self.extend([Conv(style, inputs, outputs, 4, 2, 1), Activation(style, outputs)])
-        self.extend([nn.Flatten(), MLP(style, GRID**2 * 3 * d, config.rssm.width)])
+        self.extend([nn.Flatten(), MLP(style, math.prod(_grid(shape)) * 3 * d, config.rssm.width)])
         self.outputs = config.rssm.width
 
 
 class PatchDecoder(nn.Module):
-    def __init__(self, config: ModelConfig, channels: int, sizes: tuple[int, int]) -> None:
+    def __init__(self, config: ModelConfig, shape: Shape, sizes: tuple[int, int]) -> None:
         super().__init__()
         style, d = config.layer, config.image.channels
-        self.grid = Linear(style, sum(sizes), GRID**2 * 3 * d)
+        self.cells = _grid(shape)
+        self.grid = Linear(style, sum(sizes), math.prod(_grid(shape)) * 3 * d)
         self.stages = nn.Sequential(Activation(style, 3 * d))
         for inputs, outputs in pairwise([3 * d, 2 * d, d]):
             grow = Conv(style, inputs, outputs, 4, 2, 1, transposed=True)
             self.stages.extend([grow, Activation(style, outputs)])
-        self.patches = Linear(style, d, PATCH**2 * channels, scale=0.1)
+        self.patches = Linear(style, d, PATCH**2 * shape[2], scale=0.1)
 
     def forward(self, state: State) -> Tensor:
-        x = self.stages(self.grid(state.features()).unflatten(1, (GRID, GRID, -1)))
+        x = self.stages(self.grid(state.features()).unflatten(1, (*self.cells, -1)))
         patches = self.patches(x).unflatten(3, (PATCH, PATCH, -1))
         return patches.transpose(2, 3).flatten(3, 4).flatten(1, 2).float() + 0.5
 
@@ -80,22 +88,23 @@ class PatchDecoder(nn.Module):
 class PooledEncoder(nn.Sequential):
     """DreamerV3's: four stages of 5x5 convolution and max-pooling."""
 
-    def __init__(self, config: ModelConfig, channels: int) -> None:
+    def __init__(self, config: ModelConfig, shape: Shape) -> None:
         super().__init__()
         style, d = config.layer, config.image.channels
-        for inputs, outputs in pairwise([channels, 2 * d, 3 * d, 4 * d, 4 * d]):
+        for inputs, outputs in pairwise([shape[2], 2 * d, 3 * d, 4 * d, 4 * d]):
             self.extend([Conv(style, inputs, outputs, 5, 1, 2), Pool(), Activation(style, outputs)])
         self.append(nn.Flatten())
-        self.outputs = GRID**2 * 4 * d
+        self.outputs = math.prod(_grid(shape)) * 4 * d
 
 
 class PooledDecoder(nn.Module):
-    def __init__(self, config: ModelConfig, channels: int, sizes: tuple[int, int]) -> None:
+    def __init__(self, config: ModelConfig, shape: Shape, sizes: tuple[int, int]) -> None:
         super().__init__()
         style, d, width = config.layer, config.image.channels, 2 * config.rssm.width
-        self.from_h = BlockLinear(style, sizes[0], GRID**2 * 4 * d)
+        self.cells = _grid(shape)
+        self.from_h = BlockLinear(style, sizes[0], math.prod(_grid(shape)) * 4 * d)
         self.from_z = nn.Sequential(
-            MLP(style, sizes[1], width), Linear(style, width, GRID**2 * 4 * d)
+            MLP(style, sizes[1], width), Linear(style, width, math.prod(_grid(shape)) * 4 * d)
         )
         self.stages = nn.Sequential(Activation(style, 4 * d))
         for inputs, outputs in pairwise([4 * d, 4 * d, 3 * d, 2 * d]):
@@ -103,10 +112,10 @@ class PooledDecoder(nn.Module):
             self.stages.extend(
                 [nn.Identity(), DoublingConv(style, inputs, outputs), Activation(style, outputs)]
             )
-        self.stages.extend([nn.Identity(), DoublingConv(style, 2 * d, channels)])
+        self.stages.extend([nn.Identity(), DoublingConv(style, 2 * d, shape[2])])
 
     def forward(self, state: State) -> Tensor:
-        groups = self.from_h(state.h).unflatten(1, (GROUPS, GRID, GRID, -1))
+        groups = self.from_h(state.h).unflatten(1, (GROUPS, *self.cells, -1))
         grid = groups.permute(0, 2, 3, 1, 4).flatten(3)
         return torch.sigmoid(self.stages(grid + self.from_z(state.z).view(grid.shape)).float())
 
@@ -114,17 +123,17 @@ class PooledDecoder(nn.Module):
 class StridedEncoder(nn.Sequential):
     """Dreamer V1's: four unpadded stride-2 convolutions."""
 
-    def __init__(self, config: ModelConfig, channels: int) -> None:
+    def __init__(self, config: ModelConfig, shape: Shape) -> None:
         super().__init__()
         d = config.image.channels
-        for inputs, outputs in pairwise([channels, d, 2 * d, 4 * d, 8 * d]):
+        for inputs, outputs in pairwise([shape[2], d, 2 * d, 4 * d, 8 * d]):
             self.extend([Conv(config.layer, inputs, outputs, 4, 2), nn.ReLU()])
         self.append(nn.Flatten())
         self.outputs = 32 * d
 
 
 class StridedDecoder(nn.Module):
-    def __init__(self, config: ModelConfig, channels: int, sizes: tuple[int, int]) -> None:
+    def __init__(self, config: ModelConfig, shape: Shape, sizes: tuple[int, int]) -> None:
         super().__init__()
         style, d = config.layer, config.image.channels
         self.point = Linear(style, sum(sizes), 32 * d)
@@ -135,7 +144,7 @@ class StridedDecoder(nn.Module):
             nn.ReLU(),
             Conv(style, 2 * d, d, 6, 2, transposed=True),
             nn.ReLU(),
-            Conv(style, d, channels, 6, 2, transposed=True),
+            Conv(style, d, shape[2], 6, 2, transposed=True),
         )
 
     def forward(self, state: State) -> Tensor:

@@ -14,7 +14,7 @@ from dreamer.errors import DreamerError, suggest
 from dreamer.maths.fusion.tracing import forbid_tracing
 from dreamer.settings.config import LossWeights, TermConfig
 from dreamer.settings.imports import imported
-from dreamer.spaces import IMAGE_SIZE, Field, Spaces
+from dreamer.spaces import Field, Spaces
 
 if TYPE_CHECKING:
     from dreamer.models.terms import Steps
@@ -130,7 +130,7 @@ def build_user_terms(
 
 
 def user_shape(field: Field) -> tuple[int, ...]:
-    return (field.channels, IMAGE_SIZE, IMAGE_SIZE) if field.kind == "image" else field.shape
+    return (field.channels, *field.stored_size) if field.kind == "image" else field.shape
 
 
 def unpack(observation: Mapping[str, Tensor], field: Field, columns: slice) -> Tensor:

@@ -208,7 +208,7 @@ def _per_size(*values: Any, _root_: Any) -> Any:
 
 
 def _per_obs(state: Any, pixels: Any, *, _root_: Any) -> Any:
-    return pixels if str(_root_.env.obs).lower() == "pixels" else state
+    return state if str(_root_.env.obs).lower() == "state" else pixels
 
 
 def _per_suite(dmc: Any, gym: Any, *, _root_: Any) -> Any:

@@ -23,11 +23,12 @@ FAST_SIZES = ("1m", "12m", "50m")
 @dataclass(frozen=True)
 class EnvConfig:
     suite: Literal["dmc", "gym", "atari", "minatar", "crafter"]
-    obs: Literal["state", "pixels"]
+    obs: Literal["state", "pixels", "both"]
     action_repeat: Count
     domain: str | None
     task: str | None
-    camera: Whole
+    camera: list[Whole]
+    image_size: list[Count]
     cheap_rendering: bool
     id: str | None
     factory: str | None
@@ -41,6 +42,10 @@ class EnvConfig:
     batched: bool
     instances: Literal["auto", "many", "isolated", "one"]
     close_timeout: Positive
+
+    @property
+    def height_width(self) -> tuple[int, int]:
+        return self.image_size[0], self.image_size[-1]
 
     @property
     def name(self) -> str:

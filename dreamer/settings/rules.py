@@ -28,6 +28,18 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             {"return", "length", "frames"} & set(config.log.info),
             "log.info cannot name return, length or frames, which are ours; rename it in info.",
         ),
+        (
+            not env.camera or len(set(env.camera)) < len(env.camera),
+            "env.camera must name each camera once, as in env.camera=0 or env.camera=[0,1].",
+        ),
+        (
+            len(env.image_size) not in (1, 2) or any(n % 16 or n > 480 for n in env.image_size),
+            "env.image_size must be one side or [height,width], in multiples of 16 up to 480.",
+        ),
+        (
+            config.model.image.network == "strided" and set(env.image_size) != {64},
+            "The strided network of recipe=v1 takes only env.image_size=64.",
+        ),
         (not gym and env.id, "env.id is for Gymnasium; add env=gym."),
         (not gym and env.batched, "env.batched is for Gymnasium; add env=gym."),
         (not dmc and not gym and env.domain, "env.domain is for dm_control; a game is env.task."),

@@ -10,6 +10,7 @@ FORMAT = 2  # Of a checkpoint. An earlier version refuses a later format.
 # before it. That need not be its default, which is in configs/.
 ADDED_SETTINGS: dict[str, Any] = {
     "env.action_mask": None,
+    "env.image_size": 64,
     "env.batched": False,
     "env.instances": "many",
     "env.close_timeout": 10.0,

@@ -40,7 +40,8 @@ def make_policy(*overrides):
 
 
 @pytest.mark.parametrize(
-    "overrides", [toy("Zoo"), (*toy("Zoo"), "recipe=v3"), ("env=walker", "recipe=v1")]
+    "overrides",
+    [toy("Zoo"), (*toy("Zoo"), "recipe=v3", "env.image_size=[16,32]"), ("env=walker", "recipe=v1")],
 )
 def test_onnx_alone_gives_the_same_actions_for_100_steps(overrides, tmp_path):
     env, agent, policy = make_policy(*overrides)
