@@ -6,7 +6,7 @@ defaults:
   - env: walker          # a domain of dm_control, or gym, dmc, atari, minatar or crafter
   - experiment: null     # a file of your own, which may set any group or key
 
-frames: 200_000        # simulator steps to train for
+frames: 200_000        # simulator steps to train for; 0 learns from data.path alone
 seed: 0                # of the weights, the environments and all sampling
 run_dir: null          # null makes a new one under runs/; an existing one is resumed
 init_from: null        # a run directory; a new run then starts from its weights
@@ -61,6 +61,12 @@ learner:
 
 replay:
   storage: memory      # or disk, in the run directory
+
+data:
+  path: null           # logged episodes: a folder of episode files, a run directory or a Minari dataset
+  updates: null        # on them alone, before any collection; null is 1,000
+  share: 0.25          # of each batch, once there are collected rows
+  cloning: 0.02        # how strongly the actor is held to the logged actions; 0 not at all
 
 eval:
   every_frames: 50_000   # 0 evaluates only at the end

@@ -6,13 +6,14 @@ import logging
 import statistics
 import sys
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from dreamer.api.policy import load_controller
-from dreamer.cli.command import read_settings, run_command
+from dreamer.cli.command import make_parser, read_arguments, run_command, settings_from
 from dreamer.collection.evaluation import play_episodes
+from dreamer.data.recording import EpisodeFolder, Recorded
 from dreamer.envs.isolated import Isolated
 from dreamer.envs.lifetime import close_all
 from dreamer.envs.mistakes import describe
@@ -21,14 +22,17 @@ from dreamer.envs.protocol import Environment
 from dreamer.errors import DreamerError, explain
 from dreamer.models.agent import Controller
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
+from dreamer.runs.compatibility import check_serves
 from dreamer.runs.monitor import mean_info
 from dreamer.runs.user_code import admit_code
 from dreamer.runs.video import VideoWriter
 from dreamer.settings.config import Config, Count, EnvConfig, Whole
 from dreamer.settings.imports import PASSED
+from dreamer.settings.overrides import split_override
 from dreamer.spaces import Spaces
 from dreamer.system.devices import configure_process
 from dreamer.system.signals import STOPS, handle_signals
+from dreamer.training.run_settings import NAMING_KEYS, load_config
 
 log = logging.getLogger("dreamer.evaluate")
 
@@ -48,16 +52,22 @@ class Settings:
     episodes: Count
     video: Literal["auto", "true", "false"]
     seed: Whole
+    save_episodes: str | None
 
 
 def main() -> None:
-    settings = read_settings(Settings, "evaluate", __doc__)
+    typed = read_arguments(make_parser("evaluate", __doc__)).overrides
+    task = [word for word in typed if split_override(word)[0] in {*NAMING_KEYS, "env.obs"}]
+    settings = settings_from(Settings, "evaluate", [word for word in typed if word not in task])
     configure_process(threads=1)
     # Unwinding closes the environment, which the default action of a signal would not.
     handle_signals(lambda number, _: sys.exit(128 + number) if number in STOPS else None)
-    checkpoint = _load(settings)
+    checkpoint = _load(settings, task)
     config, spaces, controller = checkpoint.config, checkpoint.spaces, load_controller(checkpoint)
     frames = checkpoint.content["counters"]["frames"]
+    folder = None
+    if settings.save_episodes is not None:
+        folder = EpisodeFolder(settings.save_episodes, config, spaces)
     try:
         episodes = play_episodes(
             config,
@@ -65,7 +75,7 @@ def main() -> None:
             controller,
             settings.episodes,
             settings.seed,
-            make=functools.partial(_make_fitting, spaces),
+            make=functools.partial(_make_fitting, checkpoint, folder),
         )
     except DreamerError:
         raise
@@ -98,35 +108,57 @@ def main() -> None:
         raise DreamerError(problem)
 
 
-def _load(settings: Settings) -> Checkpoint:
-    """With the environment that `settings` ask for in its config."""
+def _load(settings: Settings, task: list[str]) -> Checkpoint:
+    """With the environment that `settings` and the overrides in `task` ask for in its config."""
     path, content = checkpoint = load_newest(settings.run_dir, settings.checkpoint)
     config, wrappers = content["config"], settings.env.wrappers
+    if config["env"]["suite"] == "none" and not task:
+        raise DreamerError(
+            "The run learnt from logged episodes alone. Name the environment to play in, such as "
+            "env=walker or env=gym env.id=Pendulum-v1."
+        )
+    if config["env"]["suite"] != "none" and task:
+        raise DreamerError(
+            f"The run has its environment, {checkpoint.config.env.name}; drop {' '.join(task)}."
+        )
     if wrappers is not None:
         config["env"]["wrappers"] = wrappers
     own = [("env.wrappers", each) for each in wrappers or () if not each.startswith(PASSED)]
     config = admit_code(config, checkpoint.run_dir, settings.trust, ("env", "model"), own)
+    if task:
+        named = load_config([*task, f"env.action_repeat={config['env']['action_repeat']}"]).env
+        config["env"] = asdict(named) | {"wrappers": config["env"]["wrappers"]}
     config["env"]["kwargs"] |= settings.env.kwargs
     return Checkpoint(path, content | {"config": config})
 
 
-def _make_fitting(spaces: Spaces, config: EnvConfig, seed: int) -> Environment:
-    """Bounds may have changed. Observations are checked as they come."""
+def _make_fitting(
+    checkpoint: Checkpoint, folder: EpisodeFolder | None, config: EnvConfig, seed: int
+) -> Environment:
     env = make_environment(config, seed)
+    check = check_serves if checkpoint.config.data.path else _check_actions
+    try:
+        check(env.spaces, checkpoint.spaces, config.name)
+    except DreamerError:
+        close_all([env], config.close_timeout)
+        raise
+    return Recorded(env, folder) if folder else env
+
+
+def _check_actions(given: Spaces, own: Spaces, name: str) -> None:
+    """Bounds may have changed. Observations are checked as they come."""
     learnt, wanted = (
         [
             f"{f.name('action')} {list(f.classes if f.kind == 'category' else f.shape)} {f.kind}"
             for f in actions
         ]
-        for actions in (spaces.actions, env.spaces.actions)
+        for actions in (own.actions, given.actions)
     )
     if learnt != wanted:
-        close_all([env], config.close_timeout)
         raise DreamerError(
-            f"The policy gives {', '.join(learnt)}, but {config.name} now takes "
+            f"The policy gives {', '.join(learnt)}, but {name} now takes "
             f"{', '.join(wanted)}. Keep its action space as it was in training."
         )
-    return env
 
 
 def _film(path: Path, config: Config, spaces: Spaces, controller: Controller, seed: int) -> None:

@@ -22,7 +22,7 @@ from dreamer.training.run_settings import config_from_values
 
 
 def fit(
-    env: str | Callable[..., Any],
+    env: str | Callable[..., Any] | None,
     run_dir: str | Path | None = None,
     *,
     settings: Mapping[str, Any] | None = None,
@@ -33,6 +33,7 @@ def fit(
     Args:
         env: A name, such as "walker", "walker-run" or "CartPole-v1"; or a class or function that
             returns a Gymnasium or dm_env environment. It is called once for each instance.
+            None is for an offline run, which takes its spaces from data.path.
         run_dir: Where the run is kept. By default, a new folder under runs/.
         settings: Values by dotted key, such as {"frames": 1e5, "recipe": "v3"}. Where a key takes
             module:callable, it also takes the class or function itself.

@@ -12,6 +12,8 @@ from dreamer.settings.composition import CONFIGS
 
 
 def env_settings(env: Any) -> dict[str, Any]:
+    if env is None:
+        return {"env": "none"}
     if not isinstance(env, str):
         if not callable(env):
             raise DreamerError(

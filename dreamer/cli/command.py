@@ -48,7 +48,10 @@ def make_parser(name: str, description: str | None, settings: str = "") -> argpa
 
 def read_settings(kind: type[T], name: str, description: str | None) -> T:
     """The settings of a command whose defaults are in `configs/<name>.yaml`."""
-    typed = read_arguments(make_parser(name, description)).overrides
+    return settings_from(kind, name, read_arguments(make_parser(name, description)).overrides)
+
+
+def settings_from(kind: type[T], name: str, typed: list[str]) -> T:
     return parse(kind, resolve(Composer(kind, name, typed).compose_one()))
 
 

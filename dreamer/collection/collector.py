@@ -63,7 +63,9 @@ class Collector:
         self._config, self._spaces, self._entropy, self._traces = config, spaces, entropy, traces
         self._settings, self.workers = config.collector, workers
         shares = np.array_split(np.arange(self._settings.envs), self._settings.worker_count)
-        self._statuses = [WorkerStatus(int(streams[0]), len(streams)) for streams in shares]
+        self._statuses = [
+            WorkerStatus(int(streams[0]), len(streams)) for streams in shares if config.frames
+        ]
         self._restarts, self._clock = 0, Stopwatch()
         for worker in range(len(self._statuses)):
             self._start(worker)

@@ -1,6 +1,7 @@
 """The DeepMind Control Suite."""
 
 import logging
+import math
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ class ControlSuite:
         self._env = load_task(config, seed, video)
         self._cameras = Cameras(self._env, config)
         self.seconds_per_step = self._env.control_timestep() * config.action_repeat
+        self.time_limit = round(limit) if (limit := self._env._step_limit) < math.inf else None
         specs = self._cameras.specs(self._env.observation_spec())
         fields = [
             Field((key,), "image", spec.shape, "uint8", (0,), (255,))

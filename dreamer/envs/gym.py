@@ -24,6 +24,7 @@ class Gymnasium:
         self._env, self._config, self.unwrapped = env, config, env.unwrapped
         self.seed: int | None = seed  # Of the next reset.
         self.seconds_per_step = config.action_repeat / frame_rate(env)
+        self.time_limit = getattr(env.spec, "max_episode_steps", None)
         pixels = config.obs == "pixels"
         if pixels or getattr(env, "observation_space", None) is None:
             self._reset(seed)  # Some learn their spaces from the simulator.

@@ -12,6 +12,8 @@ def make_environment(
     config: EnvConfig, seed: int, video: bool = False, copies: int = 1
 ) -> Environment:
     """With `video`, the environment can `render`. A batched one is asked for `copies` of itself."""
+    if config.suite == "none":
+        raise DreamerError("There is no environment. Name one, such as env=gym env.id=Pendulum-v1.")
     # Imported here, so that a process pays only for the kind of environment that it holds.
     if config.suite == "dmc" and not config.wrappers:
         from dreamer.envs.dmc import ControlSuite

@@ -36,6 +36,7 @@ class Probe(NamedTuple):
     batch: int | None  # The size of a VectorEnv; 0 if it has the size that it is asked for.
     warnings: list[str]  # On `spaces`.
     renderer: str | None = None
+    time_limit: int | None = None  # Frames, if the environment says.
 
 
 Send = Callable[[Probe], object]
@@ -119,7 +120,8 @@ def _try(send: Send, config: EnvConfig, seed: int, hands_off: bool) -> None:
             sharing = Sharing("one", "It waits for a person")
         else:
             sharing = Sharing("isolated", "The trial of a second instance did not finish")
-        send(probe := Probe(spaces, sharing, batch, warnings))
+        limit = getattr(env, "time_limit", None)
+        send(probe := Probe(spaces, sharing, batch, warnings, time_limit=limit))
         # Whatever fails from here on will fail in training too, where it is reported.
         with suppress(Exception):
             if config.suite == "gym" and spaces.image_channels:

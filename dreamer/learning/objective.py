@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from dreamer.learning import behaviour
+from dreamer.learning.cloning import clone, imitation_errors
 from dreamer.learning.execution import Execution
 from dreamer.learning.window import Window, read_window
 from dreamer.maths.returns import return_scale, updated_return_range
@@ -72,6 +73,7 @@ class Objective:
         self.embed = execution.rowwise(embed, agent.world)
         self.term_losses = execution.rowwise(term_losses, agent)
         self.predict = execution.rowwise(behaviour.predict, agent, frozen, config)
+        self.imitation_errors = execution.rowwise(imitation_errors, frozen.world.rssm, agent.actor)
         self.score = execution.stage(behaviour.score, agent, config)
         self.replay_value_loss = execution.stage(behaviour.replay_value_loss, agent, config)
 
@@ -89,9 +91,12 @@ class Objective:
         rssm = self.agent.world.rssm
         window, statistics = self._standardised(read_window(rssm, batch, self.config))
         with span("observe"):
-            features, losses, metrics = self._observe(window, noise)
+            features, posterior, losses, metrics = self._observe(window, noise)
         with span("imagine"):
             losses |= self._imagine(window, features, noise, statistics, metrics)
+            if "cloning" in batch:
+                states = (features, posterior)
+                losses |= self._held_to_logs(batch, window, states, losses["actor"], metrics)
         means = {name: loss.mean() for name, loss in losses.items()}
         weights = self.agent.loss_weights
         total = torch.stack([weights[name] * mean for name, mean in means.items()]).sum()
@@ -99,8 +104,8 @@ class Objective:
         h, z = rssm.split(features.detach().transpose(0, 1))
         return Outcome(total, losses, {"h": h, "z": rssm.latent.pack(z)}, statistics, metrics)
 
-    def _observe(self, window: Window, noise: Noise) -> tuple[Tensor, Named, Named]:
-        """The posterior features [T, B, F], the losses of the world model's terms, and metrics."""
+    def _observe(self, window: Window, noise: Noise) -> tuple[Tensor, Tensor, Named, Named]:
+        """Features [T, B, F], their posteriors, the world model's losses, and metrics."""
         agent, config, shape = self.agent, self.config, window.reward.shape
         embedding = self.embed(window.observation)
         features, posterior = self.observe(
@@ -121,7 +126,7 @@ class Objective:
         if agent.user_terms:
             steps = tree_map(lambda rows: rows.unflatten(0, shape), steps)
             losses |= {name: term(agent.world, steps) for name, term in agent.user_terms.items()}
-        return features, losses, metrics
+        return features, posterior, losses, metrics
 
     def _imagine(
         self, window: Window, features: Tensor, noise: Noise, statistics: Named, metrics: Named
@@ -150,6 +155,30 @@ class Objective:
             "critic/return_scale": scale,
         }
         return losses
+
+    def _held_to_logs(
+        self,
+        batch: Mapping[str, Tensor],
+        window: Window,
+        states: tuple[Tensor, Tensor],
+        actor_loss: Tensor,
+        metrics: Named,
+    ) -> Named:
+        """The actor's losses, from features and posteriors [T, B, ...]. Adds to `metrics`."""
+        action = batch["action"][:, -self.config.length :].transpose(0, 1)
+        errors = self.imitation_errors(*(x.detach().flatten(0, 1) for x in (*states, action)))
+        squared, surprise = (error.view_as(window.reward) for error in errors)
+        loss, trust, error = clone(squared, surprise, ~window.is_last, self.agent.actor.continuous)
+        weight = batch["cloning"][:, 0]
+        logged = weight > 0
+        metrics["actor/cloning_error"] = (error * logged).sum() / logged.sum().clamp(min=1)
+        # Logs of one skill have a narrow range of returns, and dividing by it magnifies the
+        # model's errors. So the two losses are balanced by the returns' size, as in TD3+BC.
+        balance = metrics["critic/imagined_return"].abs() / metrics["critic/return_scale"]
+        return {
+            "actor": actor_loss * torch.where(logged, trust, 1),
+            "cloning": balance.clamp(min=1) * weight * loss,
+        }
 
     def _score(self, start: Tensor, imagined: Tensor, statistics: Named) -> behaviour.Scores:
         """Score the features [H, N, F] that were imagined from `start` [N, F]."""

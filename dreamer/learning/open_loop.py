@@ -24,7 +24,9 @@ class OpenLoop(NamedTuple):
 
 
 @torch.no_grad()
-def predict_open_loop(world: WorldModel, batch: Mapping[str, Tensor]) -> OpenLoop:
+def predict_open_loop(
+    world: WorldModel, batch: Mapping[str, Tensor], observed: int = OBSERVED_ROWS
+) -> OpenLoop:
     """Observe the first rows of `batch` [B, T, ...], then imagine the rest, without noise."""
     rows = {key: value.to(world.reward_moments.device) for key, value in batch.items()}
     shape, states = rows["reward"].shape, []
@@ -33,7 +35,7 @@ def predict_open_loop(world: WorldModel, batch: Mapping[str, Tensor]) -> OpenLoo
     with evaluating(world):
         for t in range(shape[1]):
             action = rows["action"][:, t - 1]
-            if t < OBSERVED_ROWS:
+            if t < observed:
                 seen = {key: rows[key][:, t] for key in OBSERVATION_KEYS if key in rows}
                 state = world.observe(state, action, seen, rows["is_first"][:, t] | (t == 0), noise)
             else:
@@ -52,5 +54,5 @@ def predict_open_loop(world: WorldModel, batch: Mapping[str, Tensor]) -> OpenLoo
     return OpenLoop(
         {key: value.cpu().numpy() for key, value in truth.items()},
         {key: value.cpu().numpy() for key, value in predicted.items()},
-        torch.stack(errors).mean(0)[OBSERVED_ROWS:].cpu().numpy(),
+        torch.stack(errors).mean(0)[observed:].cpu().numpy(),
     )

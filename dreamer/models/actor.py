@@ -97,6 +97,22 @@ class Actor(nn.Module):
             parts.append(OneHot(logits).sample(gumbel))
         return torch.cat(parts, -1)
 
+    def imitation_errors(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """[N] each: the squared error of the continuous values, and the surprise at the choices.
+
+        The error is that of samples one deviation to either side, so a wide policy is wrong too.
+        """
+        hidden = self.trunk(features)
+        values, *chosen = action.split([self.continuous, *self.classes], -1)
+        squared = surprise = torch.zeros_like(action[:, 0])
+        if self.continuous:
+            policy, one = self._distribution(hidden), torch.ones_like(values)
+            above, below = (policy.sample(side) - values for side in (one, -one))
+            squared = (above.square() + below.square()).sum(-1) / 2
+        for logits, choice in zip(self._logits(features, hidden), chosen, strict=True):
+            surprise = surprise - OneHot(logits[..., None, :]).log_prob(choice[..., None, :])
+        return squared, surprise
+
     def explore(self, action: Tensor, generator: torch.Generator) -> Tensor:
         """Add the recipe's exploration noise to the continuous values of `action` [N, A]."""
         if not self.config.exploration_std:

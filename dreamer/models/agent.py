@@ -58,6 +58,7 @@ class Agent(nn.Module):
             self.register_buffer("return_range", torch.zeros(2))
         # Which choices are legal is predicted like any other discrete observation.
         self.loss_weights = dataclasses.asdict(learner.weights) | {"mask": learner.weights.category}
+        self.loss_weights["cloning"] = 1.0  # Its weight comes with each window.
         self.loss_weights |= {name: term.weight for name, term in learner.terms.items()}
 
     @property

@@ -42,12 +42,17 @@ class ReplayPlan(NamedTuple):
     def allocate(self, run_dir: Path) -> Storage:
         if self.on_disk:
             return Storage(self.layout, *self.shape, reserve_on_disk(run_dir, self.reserved_bytes))
-        memory = mmap.mmap(-1, self.reserved_bytes, mmap.MAP_PRIVATE | MAP_NORESERVE)
-        return Storage(self.layout, *self.shape, memory)
+        return in_memory(self.layout, self.shape)
 
     def __str__(self) -> str:
         where = "on disk" if self.on_disk else "in memory"
         return f"about {self.expected_rows:,} rows, {readable_size(self.expected_bytes)} {where}"
+
+
+def in_memory(layout: Layout, shape: tuple[int, int]) -> Storage:
+    """Only the rows that are written take any."""
+    memory = mmap.mmap(-1, block_bytes(layout, shape), mmap.MAP_PRIVATE | MAP_NORESERVE)
+    return Storage(layout, *shape, memory)
 
 
 def plan_replay(config: Config, spaces: Spaces, ranks: int, stored_per_stream: int) -> ReplayPlan:
@@ -85,6 +90,11 @@ def memory_limit(
         if file.exists() and (text := file.read_text().strip()).isdigit():
             limits.append(int(text))
     return min(limits)
+
+
+def local_ranks() -> int:
+    """How many trainers share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def reserve_on_disk(directory: Path, nbytes: int) -> mmap.mmap:

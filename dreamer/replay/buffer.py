@@ -28,7 +28,7 @@ class ReplayBuffer:
         seed: int = 0,
         cap_rewards: bool = False,
     ) -> None:
-        self._cap = RewardCap() if cap_rewards else None
+        self.cap = RewardCap() if cap_rewards else None
         self.storage = storage
         self.sampler = SliceSampler(storage, window, online, seed)
         self._saved = np.zeros(storage.streams, np.int64)
@@ -43,15 +43,15 @@ class ReplayBuffer:
         positions = self.storage.positions(index)
         self._unsaved_latents[positions] = True
         self.sampler.queue_new_windows()
-        if self._cap:
-            self._cap.add(self.storage.columns["reward"][positions])
+        if self.cap:
+            self.cap.add(self.storage.columns["reward"][positions])
 
     def sample(self, batch_size: int) -> tuple[TensorDict, RowIndex]:
         """Rows [batch_size, window], and where they came from."""
         index = self.sampler.draw(batch_size)
         rows = self.storage.read(index)
-        if self._cap:
-            self._cap.apply(rows["reward"].numpy())
+        if self.cap:
+            self.cap.apply(rows["reward"].numpy())
         return TensorDict(rows, batch_size=index.serial.shape), index
 
     def __getitem__(self, index: RowIndex) -> TensorDict:
@@ -106,8 +106,8 @@ class ReplayBuffer:
             positions = storage.write(RowIndex(values.pop("stream"), values.pop("serial")), values)
             if not values.keys() <= set(LATENT_KEYS):
                 found[positions] = True
-                if self._cap:
-                    self._cap.add(storage.columns["reward"][positions])
+                if self.cap:
+                    self.cap.add(storage.columns["reward"][positions])
         if lost := len(self) - int(np.count_nonzero(found)):
             for stream in range(storage.streams):
                 self._close_gaps(stream, found)

@@ -48,6 +48,11 @@ class Checkpoint(NamedTuple):
         return Spaces.from_json(self.content["spaces"])
 
     @property
+    def offline(self) -> bool:
+        """Whether the run has nothing but logged rows so far."""
+        return "logged" in self.content and not self.content["counters"]["steps"]
+
+    @property
     def rows_per_stream(self) -> int:
         """Held by the fullest replay stream."""
         states = [entry["state"] for entry in self.content["replay"]]
@@ -121,7 +126,8 @@ class Checkpoints:
         needed: set[str] = set()
         for path in self._complete():
             try:
-                needed.update(*map(entry_files, _read_manifest(path)["replay"]))
+                content = _read_manifest(path)
+                needed.update(*map(entry_files, content["replay"] + content.get("logged", [])))
             except Damaged:
                 continue
         for path in self.replay.glob("*.safetensors*"):

@@ -33,11 +33,16 @@ def differences(stored: Config, wanted: Config) -> dict[str, str]:
 
 def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, ranks: int) -> None:
     changes = differences(checkpoint.config, config)
-    refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE]
+    free = {*FREE, *["collector.envs"] * checkpoint.offline}
+    if checkpoint.config.env.suite == "none":  # It may be given one.
+        free |= {key for key in changes if key.startswith("env.")} - {"env.action_repeat"}
+    refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in free]
     if (had := _built_terms(checkpoint.config)) != (has := _built_terms(config)):
         refused.append(f"learner.terms with a weight {had} -> {has}")
     before, after = checkpoint.spaces.declared(), spaces.declared()
-    if not refused and before != after:
+    if not refused and checkpoint.config.data.path:
+        check_serves(spaces, checkpoint.spaces, config.env.name)
+    elif not refused and before != after:
         refused.append(
             f"the environment's spaces {_describe(before - after)} -> {_describe(after - before)}"
         )
@@ -55,6 +60,42 @@ def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, rank
             f"Cannot resume with these changes: {', '.join(refused[:SHOWN])}{more}. "
             "Undo them, or train into another run_dir."
         )
+
+
+def check_serves(given: Spaces, learnt: Spaces, name: str) -> None:
+    """Spaces that came from data have only the keys, and the ranges, that were logged."""
+    observed, acted = ({f.name(): f for f in each} for each in (given.observations, given.actions))
+    unmet = {
+        field
+        for field in learnt.observations
+        if field.kind != "excluded"
+        and not _fits(observed.get(field.name()), field, field.kind == "category")
+    }
+    unmet |= {field for field in learnt.actions if not _fits(field, acted.get(field.name()), True)}
+    if unmet or len(given.actions) != len(learnt.actions):
+        raise DreamerError(
+            f"The run learnt with {_describe(unmet or set(learnt.actions))}, but {name} has "
+            f"{_describe({*given.observations, *given.actions})}. Give the environment that the "
+            "episodes come from; or, if they did not show its whole range, train anew with it."
+        )
+    if given.masked and not learnt.masked:
+        raise DreamerError(
+            f"{name} has an action mask, and the run learnt without one. Train anew with the "
+            "environment given, or ignore the mask with env.action_mask=null."
+        )
+
+
+def _fits(sent: Field | None, taken: Field | None, bounded: bool) -> bool:
+    """Whether every value of `sent` is one of `taken`."""
+    if sent is None or taken is None or sent.shape != taken.shape:
+        return False
+    if not bounded:
+        return True
+    if len(sent.low) != len(taken.low) or (taken.kind == "category" and "float" in sent.dtype):
+        return False
+    bounds = zip(taken.low, sent.low, sent.high, taken.high, strict=True)
+    margin = 1e-5 * max(map(abs, (*taken.low, *taken.high)))  # Of a change of float type.
+    return all(least - margin <= low and high <= most + margin for least, low, high, most in bounds)
 
 
 def _built_terms(config: Config) -> dict[str, str]:

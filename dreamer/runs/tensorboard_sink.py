@@ -1,4 +1,4 @@
-"""Logging to TensorBoard's event files, with frames as the step."""
+"""Logging to TensorBoard's event files, with frames as the step, or offline with updates."""
 
 import io
 import time
@@ -15,25 +15,24 @@ FOLDER = "tensorboard"
 TIMEOUT, FLUSH_SECONDS = 60, 10
 
 
-def open_tensorboard(run_dir: Path, frames: int) -> Sink:
-    """What was logged beyond `frames` describes lost training, and TensorBoard will hide it."""
-    return Sink("TensorBoard", TIMEOUT, f"{__name__}:_serve", run_dir / FOLDER, frames)
+def open_tensorboard(run_dir: Path, reached: int, axis: str = "frames") -> Sink:
+    """What was logged beyond `reached` describes lost training, and TensorBoard will hide it."""
+    folder = run_dir / FOLDER if axis == "frames" else run_dir / FOLDER / "offline"
+    return Sink("TensorBoard", TIMEOUT, f"{__name__}:_serve", folder, reached, axis)
 
 
-def _serve(connection: Connection, folder: Path, frames: int) -> None:
+def _serve(connection: Connection, folder: Path, reached: int, axis: str) -> None:
     # torch's SummaryWriter would import torch, and moviepy for videos.
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     writer = EventFileWriter(str(folder), flush_secs=FLUSH_SECONDS)
     start = SessionLog(status=SessionLog.START)
-    writer.add_event(Event(wall_time=time.time(), step=frames + 1, session_log=start))
+    writer.add_event(Event(wall_time=time.time(), step=reached + 1, session_log=start))
 
     def write(row: Row) -> None:
-        values = [{"tag": key, **_content(value)} for key, value in row.items() if key != "frames"]
-        writer.add_event(
-            Event(wall_time=time.time(), step=row["frames"], summary={"value": values})
-        )
+        values = [{"tag": key, **_content(value)} for key, value in row.items() if key != axis]
+        writer.add_event(Event(wall_time=time.time(), step=row[axis], summary={"value": values}))
 
     receive_rows(connection, write)
     writer.close()

@@ -102,8 +102,8 @@ def _serve(
     if online:
         connection.send(f"wandb: {run.url}")
     # An axis of our own: wandb drops rows whose `step` goes back, as it can after a resume.
-    run.define_metric("frames")
-    run.define_metric("*", step_metric="frames")
+    run.define_metric(config.axis)
+    run.define_metric("*", step_metric=config.axis)
 
     def loggable(value: float | Path) -> Any:
         if not isinstance(value, Path):

@@ -17,12 +17,13 @@ Fraction = Annotated[float, Range(0, 1)]
 GROUPS = 8  # Of a block-linear map.
 # Every width of the V3 recipe is its value at size 1m times this factor.
 SIZE_FACTORS = {"1m": 1, "12m": 4, "25m": 6, "50m": 8, "100m": 12, "200m": 16, "400m": 24}
+DATA_UPDATES = 1_000
 FAST_SIZES = ("1m", "12m", "50m")
 
 
 @dataclass(frozen=True)
 class EnvConfig:
-    suite: Literal["dmc", "gym", "atari", "minatar", "crafter"]
+    suite: Literal["dmc", "gym", "atari", "minatar", "crafter", "none"]
     obs: Literal["state", "pixels", "both"]
     action_repeat: Count
     domain: str | None
@@ -51,6 +52,8 @@ class EnvConfig:
     def name(self) -> str:
         if self.suite == "dmc":
             return f"{self.domain}-{self.task}"
+        if self.suite == "none":
+            return "offline"
         if self.suite == "gym":
             return str(self.factory or self.id).rpartition(":")[2]
         return f"{self.suite}-{self.task}" if self.task else self.suite
@@ -246,6 +249,19 @@ class ReplayConfig:
 
 
 @dataclass(frozen=True)
+class DataConfig:
+    path: str | None
+    updates: Whole | None
+    share: Fraction
+    cloning: NonNegative
+
+    @property
+    def first_updates(self) -> int:
+        """Those before any collection."""
+        return DATA_UPDATES * bool(self.path) if self.updates is None else self.updates
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     every_frames: Whole
     episodes: Whole
@@ -288,7 +304,7 @@ class ProfileConfig:
 class Config:
     recipe: str
     size: str | None
-    frames: Count
+    frames: Whole
     train_ratio: NonNegative
     seed: Annotated[int, Range(0, 2**32 - 1)]
     run_dir: str | None
@@ -305,8 +321,14 @@ class Config:
     collector: CollectorConfig
     prefill: PrefillConfig
     replay: ReplayConfig
+    data: DataConfig
     eval: EvalConfig
     log: LogConfig
     checkpoint: CheckpointConfig
     wandb: WandbConfig
     profile: ProfileConfig
+
+    @property
+    def axis(self) -> str:
+        """The counter that curves are drawn against."""
+        return "frames" if self.frames else "updates"

@@ -14,6 +14,7 @@ def _rules(config: Config) -> list[tuple[object, str]]:
     """Each contradiction, and what to say about it."""
     env, collector, learner, rssm = config.env, config.collector, config.learner, config.model.rssm
     dmc, gym, span = env.suite == "dmc", env.suite == "gym", env.action_range
+    data = config.data
     least_rows = collector.envs * max(learner.window, collector.rollout_length)
     blocks = rssm.cell == "block" or config.model.image.network == "pooled"
     return [
@@ -39,6 +40,21 @@ def _rules(config: Config) -> list[tuple[object, str]]:
         (
             config.model.image.network == "strided" and set(env.image_size) != {64},
             "The strided network of recipe=v1 takes only env.image_size=64.",
+        ),
+        (data.path == "", "data.path is empty; give a folder, or leave the key out."),
+        (
+            not config.frames and not data.path,
+            "frames must be at least 1, unless data.path gives logged episodes to learn from.",
+        ),
+        (data.updates and not data.path, "data.updates needs logged episodes; add data.path."),
+        (
+            not config.frames and data.updates is None,
+            "With frames=0 the run is offline; say how long, such as data.updates=5000.",
+        ),
+        (
+            env.suite == "none" and (config.frames or env.task or env.wrappers),
+            "The run has no environment to act in. Give one, such as env=walker or env=gym "
+            "env.id=Pendulum-v1; or stay offline, with frames=0.",
         ),
         (not gym and env.id, "env.id is for Gymnasium; add env=gym."),
         (not gym and env.batched, "env.batched is for Gymnasium; add env=gym."),

@@ -12,8 +12,10 @@ from dreamer.collection.evaluation import Evaluator
 from dreamer.collection.limiter import Limiter, RealTimeLimiter
 from dreamer.collection.turns import TakingTurns
 from dreamer.envs.probe import describe_instances
+from dreamer.learning.filtering import fill_latents
 from dreamer.learning.learner import Learner
 from dreamer.replay.buffer import ReplayBuffer
+from dreamer.replay.logged import MixedReplay
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_tensors, differences
 from dreamer.runs.console import Progress, print_summary
@@ -71,6 +73,7 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
         _restore(learner, checkpoint)
     elif plan.source:
         start_from(plan.source, learner)
+    learner.clones = plan.logged is not None and config.data.cloning > 0
     workers = make_workers(config, sum(map(len, learner.agent.acting_tensors())))
     launch.callback(workers.close)  # Environments get their time, even after a stop.
     if ranks.leads:
@@ -83,12 +86,20 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
 
     counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
     traces = plan.path / "profile" if config.profile.enabled and ranks.leads else None
-    kind = TakingTurns if config.env.instances == "one" else Collector
+    kind = TakingTurns if config.env.instances == "one" and config.frames else Collector
     collector = kind(config, spaces, workers, [config.seed, ranks.index, counters.steps], traces)
     replay, limiter = _make_replay(plan), _make_limiter(config, ranks.count)
-    snapshots = Snapshots(config, plan.path, learner, replay, limiter)
+    snapshots = Snapshots(config, plan.path, learner, replay, limiter, plan.logged)
     if checkpoint:
         snapshots.restore(checkpoint)
+    batches: ReplayBuffer | MixedReplay = replay
+    if plan.logged is not None:
+        batches = MixedReplay(plan.logged, replay, config.data)
+        if plan.logged.saved_as is None:
+            with launch.stop.interruptible():
+                fill_latents(
+                    learner.agent.world, dict(plan.logged.storage.rows[: len(plan.logged)].items())
+                )
     monitor = _make_monitor(plan, launch, counters, directory)
     profile, trace = config.profile, None
     if traces:
@@ -99,7 +110,7 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
         evaluator = Evaluator(config, spaces, borrow)
         launch.callback(evaluator.close)
         reports = Reports(plan, updates, replay.storage, monitor, evaluator, launch.stop)
-    return Trainer(plan, collector, limiter, replay, updates, monitor, snapshots, reports)
+    return Trainer(plan, collector, limiter, replay, batches, updates, monitor, snapshots, reports)
 
 
 def _restore(learner: Learner, checkpoint: Checkpoint) -> None:
@@ -113,7 +124,10 @@ def _begin_resuming(plan: Plan, checkpoint: Checkpoint) -> None:
     changes = ", ".join(differences(checkpoint.config, plan.config).values())
     frames = checkpoint.content["counters"]["frames"]
     log.info("Resuming at %s frames%s.", f"{frames:,}", changes and f", with {changes}")
-    if frames >= plan.config.frames:
+    if not plan.config.frames and plan.logged is not None and not frames:
+        done = checkpoint.content["counters"]["updates"]
+        log.info("It has made %s updates; data.updates is the total to reach.", f"{done:,}")
+    elif frames >= plan.config.frames:
         log.info("The run has reached its frames; raise frames to train on.")
 
 
@@ -130,9 +144,12 @@ def _introduce(plan: Plan, learner: Learner) -> None:
         "device": f"{plan.placement}, threads {torch.get_num_threads()}, ranks {plan.ranks.count}",
         "collector": f"{collector.kind}, workers {collector.workers}, envs {collector.envs}",
         "replay": plan.replay,
+        "data": plan.logged,
         "disk": plan.disk,
         "run_dir": plan.path,
     }
+    if not config.frames:
+        facts |= {"recipe": recipe, "collector": None, "replay": None}
     print_summary(plan.spaces, facts)
     for warning in probe.warnings if probe.spaces == plan.spaces else ():
         log.warning("%s", warning)
@@ -168,6 +185,7 @@ def _make_monitor(
     if config.wandb.mode != "disabled":
         sinks.append(launch.own_sink(open_wandb(config, plan.path, directory.id)))
     if config.log.tensorboard:
-        sinks.append(launch.own_sink(open_tensorboard(plan.path, counters.frames)))
-    progress = launch.own(Progress(counters.frames, config.frames))
+        reached = getattr(counters, config.axis)
+        sinks.append(launch.own_sink(open_tensorboard(plan.path, reached, config.axis)))
+    progress = launch.own(Progress(counters.frames, config.frames)) if config.frames else None
     return Monitor(counters, config.log.info, launch.started_at, metrics, sinks, progress)

@@ -15,6 +15,7 @@ from dreamer.errors import DreamerError
 from dreamer.learning.pipeline import Finished
 from dreamer.models.acting import Behaviour
 from dreamer.replay.buffer import ReplayBuffer
+from dreamer.replay.logged import MixedReplay
 from dreamer.runs.monitor import Monitor
 from dreamer.system.signals import Interrupted, StopSignal
 from dreamer.training.plan import Plan
@@ -35,6 +36,7 @@ class Trainer:
     collector: Collector
     limiter: Limiter
     replay: ReplayBuffer
+    batches: ReplayBuffer | MixedReplay  # `replay`, with any logged rows.
     updates: Updates
     monitor: Monitor
     snapshots: Snapshots
@@ -104,14 +106,19 @@ class Trainer:
             self._failure = self._failure or error
 
     def _may_update(self) -> bool:
-        return self._can_sample and self.limiter.may_update()
+        return self._updates_on_logs() > 0 or (self._can_sample and self.limiter.may_update())
+
+    def _updates_on_logs(self) -> int:
+        """How many are still to come before any collection."""
+        counters = self.monitor.counters
+        return 0 if counters.steps else max(0, self.config.data.first_updates - counters.updates)
 
     def _order_rollouts(self) -> None:
         config, counters = self.config, self.monitor.counters
         behaviour: Behaviour = (
             "explore" if config.collector.policy == "agent" else config.collector.policy
         )
-        while self.collector.has_free_slot():
+        while self.collector.has_free_slot() and not self._updates_on_logs():
             under_way = self.collector.steps_under_way * self.ranks.count
             frames = counters.frames + under_way * config.env.action_repeat
             # After a loss of replay, updates may be owed that only new rows make possible.
@@ -149,13 +156,17 @@ class Trainer:
     def _update(self) -> None:
         config, counters = self.config, self.monitor.counters
         steps_left = (config.frames - counters.frames) / config.env.action_repeat
+        owed = self.limiter.owed + (on_logs := self._updates_on_logs())
         with suppress(Interrupted), self.stop.interruptible():
-            self.updates.prepare(self.limiter.owed + steps_left * self.limiter.updates_per_step)
+            self.updates.prepare(owed + steps_left * self.limiter.updates_per_step, on_logs)
         with self.timers("sampling"):
-            batch, index = self.replay.sample(config.learner.batch_size)
+            batch, index = self.batches.sample(config.learner.batch_size)
         finished = self.pipeline.submit(dict(batch.items()), counters.updates, index)
         counters.updates += 1
-        self.limiter.updated()
+        if on_logs:
+            counters.evaluated_at = -1  # The weights have changed, though the frames have not.
+        else:
+            self.limiter.updated()
         self._write_back(finished)
         if any(result.skips_in_a_row >= config.learner.max_skips for result in finished):
             self._failure = DreamerError(
@@ -168,7 +179,8 @@ class Trainer:
         with self.timers("storing"):
             for index, latents, skipped in finished:
                 if not skipped:
-                    self.replay[index.select(np.s_[:, -self.config.learner.length :])] = latents
+                    trained = index.select(np.s_[:, -self.config.learner.length :])
+                    self.batches[trained] = latents
 
     def _save(self) -> str | None:
         """Returns what went wrong. It does not raise, which could hide why the run is ending."""

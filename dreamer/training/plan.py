@@ -11,12 +11,14 @@ from dreamer.errors import import_extra
 from dreamer.learning.compilation import resolve_mode
 from dreamer.learning.ranks import Ranks
 from dreamer.replay.budget import ReplayPlan, plan_replay
+from dreamer.replay.logged import LoggedRows
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_resumable
 from dreamer.runs.wandb_sink import check_login
 from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
 from dreamer.system.devices import Placement, choose_device, choose_placement
+from dreamer.training.logged_data import load_logs, open_logs, without_environment
 from dreamer.training.room import check_room
 from dreamer.training.warm_start import find_source
 
@@ -34,6 +36,7 @@ class Plan:
     checkpoint: Checkpoint | None  # To resume from.
     source: Checkpoint | None  # Failing that, to take the weights from.
     replay: ReplayPlan
+    logged: LoggedRows | None  # Of data.path.
     disk: str  # What saving takes, for people.
 
 
@@ -52,11 +55,15 @@ def make_plan(asked: Config, path: Path, placement: Placement, ranks: Ranks) -> 
     """Call on every rank. A run that is already in `path` has to be locked."""
     mode = resolve_mode(asked.compile, placement.device)
     checkpoint = ranks.share(Checkpoints(path).newest_intact() if ranks.leads else None)[0]
-    limits = asked.collector
-    probe = probe_environment(
-        asked.env, limits.handshake_timeout, limits.max_failures, hands_off=limits.realtime
-    )
-    probe = affordable(probe, asked, checkpoint.config if checkpoint else None)
+    limits, logs = asked.collector, open_logs(asked, path, checkpoint)
+    if asked.env.suite == "none" and (stand_in := checkpoint or logs):
+        asked, probe = without_environment(asked, stand_in)
+    else:
+        probe = probe_environment(
+            asked.env, limits.handshake_timeout, limits.max_failures, hands_off=limits.realtime
+        )
+    begun = checkpoint.config if checkpoint and not checkpoint.offline else None
+    probe = affordable(probe, asked, begun)
     config = size_collection(asked, probe, placement.device)
     if checkpoint:
         check_resumable(checkpoint, config, probe.spaces, ranks.count)
@@ -70,7 +77,9 @@ def make_plan(asked: Config, path: Path, placement: Placement, ranks: Ranks) -> 
         import_extra("tensorboard", "tensorboard")
     stored_rows = checkpoint.rows_per_stream if checkpoint else 0
     replay = plan_replay(config, spaces, ranks.count, stored_rows)
-    disk = check_room(config, spaces, placement, replay, path)
+    logged = load_logs(config, spaces, probe, logs, checkpoint, ranks.index)
+    disk = check_room(config, spaces, placement, replay, path, len(logged or ()))
     return Plan(
-        asked, config, path, placement, ranks, mode, probe, spaces, checkpoint, source, replay, disk
+        *(asked, config, path, placement, ranks, mode, probe, spaces),
+        *(checkpoint, source, replay, logged, disk),
     )

@@ -23,12 +23,14 @@ from dreamer.spaces import Spaces
 from dreamer.system.clock import POLL_SECONDS
 from dreamer.system.signals import StopSignal
 from dreamer.training.best import Best
+from dreamer.training.held_out import HeldOut
 from dreamer.training.plan import Plan
 from dreamer.training.updates import Updates
 
 log = logging.getLogger(__name__)
 
 WINDOWS, CANDIDATES = 4, 32
+STATUS_UPDATES = 250  # Between status rows, while there are no frames to count.
 
 
 class Every:
@@ -78,9 +80,17 @@ class Reports:
         self._status_due = Every(config.log.every_frames, frames)
         self._evaluation_due = Every(config.eval.every_frames, frames)
         self._dream_due = Every(config.log.report_every_frames, frames)
+        self._updates_seen = monitor.counters.updates
+        self._held_out = plan.logged and HeldOut(plan.logged)
+        self._dreamt_from = plan.logged.storage if plan.logged and not config.frames else storage
 
     def poll(self) -> None:
-        frames = self._monitor.counters.frames
+        frames, updates = self._monitor.counters.frames, self._monitor.counters.updates
+        if not frames and updates > self._updates_seen:
+            self._updates_seen, self._dreamt_at = updates, -1
+            if updates % STATUS_UPDATES == 0 or updates == self._config.data.first_updates:
+                self._write_status()
+            return
         self._show_progress()
         if frames < self._config.frames:  # `finish` covers the end, once the last updates are in.
             if self._status_due(frames):
@@ -122,11 +132,22 @@ class Reports:
             "learner/compiled": int(learner.compiled),
             "learner/train_ratio": counters.updates * rows / max(1, counters.steps),
         }
+        if self._held_out:
+            with self._timers("reporting"):
+                metrics |= self._held_out.errors(learner.agent.world)
         self._monitor.write_status(metrics | {"replay/rows": len(self._storage)})
+        if not counters.frames:
+            line = (
+                f"{counters.updates:,}/{self._config.data.first_updates:,} updates on logged data"
+            )
+            if (error := metrics.get("data/held_out_error")) is not None:
+                trained = metrics["data/trained_error"]
+                line += f"; model error {error:.3g} held out, {trained:.3g} trained on"
+            log.info("%s", line)
 
     @_optional
     def _start_evaluation(self) -> None:
-        if self._config.eval.episodes:
+        if self._config.eval.episodes and self._config.env.suite != "none":
             self._evaluating_at = self._monitor.counters.frames
             with self._timers("reporting"), self._stop.interruptible():  # Inline, it plays here.
                 self._best.nominate(self._monitor.state_dict())
@@ -150,15 +171,14 @@ class Reports:
     @_optional
     def _write_dream(self) -> None:
         self._dreamt_at = frames = self._monitor.counters.frames
-        sampler = SliceSampler(
-            self._storage, OBSERVED_ROWS + PREDICTED_ROWS, online=False, seed=frames
-        )
+        storage = self._dreamt_from
+        sampler = SliceSampler(storage, OBSERVED_ROWS + PREDICTED_ROWS, online=False, seed=frames)
         if not sampler.windows_per_stream().any():
             return
         with self._timers("reporting"), self._stop.interruptible():
             index = sampler.draw(CANDIDATES)
-            resets = self._storage.read(index, ("is_first",))["is_first"][:, 1:].sum(1)
-            batch = self._storage.read(index.select(resets.argsort(stable=True)[:WINDOWS].numpy()))
+            resets = storage.read(index, ("is_first",))["is_first"][:, 1:].sum(1)
+            batch = storage.read(index.select(resets.argsort(stable=True)[:WINDOWS].numpy()))
             truth, prediction, errors = predict_open_loop(self._learner.agent.world, batch)
             media, stem = {}, self._videos / f"open_loop_{frames:09d}"
             self._videos.mkdir(exist_ok=True)

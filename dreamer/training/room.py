@@ -1,7 +1,6 @@
 """Whether a run fits in this machine's memory and on its disk, judged before it takes either."""
 
 import logging
-import os
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 from dreamer.errors import DreamerError
 from dreamer.models.agent import Agent
 from dreamer.records import LATENT_KEYS, block_bytes
-from dreamer.replay.budget import ReplayPlan, memory_limit, readable_size
+from dreamer.replay.budget import ReplayPlan, local_ranks, memory_limit, readable_size
 from dreamer.runs.checkpoints import KEPT
 from dreamer.runs.journal import peak_bytes
 from dreamer.settings.config import Config
@@ -25,12 +24,17 @@ SAVED_COPIES = 3  # Of each weight: itself, and the optimiser's two moments.
 
 
 def check_room(
-    config: Config, spaces: Spaces, placement: Placement, plan: ReplayPlan, run_dir: Path
+    config: Config,
+    spaces: Spaces,
+    placement: Placement,
+    plan: ReplayPlan,
+    run_dir: Path,
+    logged_rows: int = 0,
 ) -> str:
     """Refuse what is certain not to fit, and warn of what may not. Returns the disk it takes."""
     agent = Agent(config.model, config.learner, spaces, torch.device("meta"))
     state_bytes = SAVED_COPIES * sum(parameter.nbytes for parameter in agent.parameters())
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    ranks = local_ranks()
     learning = {
         "The model needs {}. Lower size, or the widths under model.": state_bytes,
         "An update needs {}. Lower learner.batch_size, learner.length or learner.horizon.": (
@@ -38,11 +42,17 @@ def check_room(
         ),
     }
     needs = _collection_needs(config, plan)
+    needs["data.path needs {}. Use a part of its episodes."] = block_bytes(
+        plan.layout, (logged_rows,)
+    )
     if placement.device.type == "cuda":
         _refuse_beyond(torch.cuda.mem_get_info(placement.device)[1], "The GPU has", learning)
     else:
         needs |= learning
     _refuse_beyond(memory_limit() // ranks, "Each trainer may use", needs)
+    plan = plan._replace(
+        expected_rows=plan.expected_rows + logged_rows, added_rows=plan.added_rows + logged_rows
+    )
     return _check_disk(config, plan, run_dir, state_bytes, ranks)
 
 

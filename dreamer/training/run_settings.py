@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 # What `env=` stands for on a resume. The run keeps the section's other keys, unless they are typed.
 TASK_KEYS = ("suite", "domain", "task", "id", "factory")
+NAMING_KEYS = {"env", *(f"env.{key}" for key in TASK_KEYS)}
 # Other keys take their defaults from these.
 SHAPING_KEYS = {"env", "env.obs", "recipe", "size", "experiment"}
 # YAML reads a bare `off` as false.
@@ -103,8 +104,14 @@ def settle(
                 _copy_key(key, settings, stored)
         _say_what_is_kept(stored, settings, keys, bool(own_files))
         settings = stored
-    elif "size" in keys and settings["size"]:
-        _check_size_matters(composed)
+    else:
+        if "size" in keys and settings["size"]:
+            _check_size_matters(composed)
+        if str(settings["frames"]) in ("0", "0.0") and not (own_files or NAMING_KEYS & set(keys)):
+            # Offline, the default task would be a wrong guess.
+            settings["env"] |= dict.fromkeys(TASK_KEYS) | {"suite": "none"}
+            if "env.action_repeat" not in keys:
+                settings["env"]["action_repeat"] = 1
     return _checked(settings)
 
 

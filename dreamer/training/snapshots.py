@@ -4,11 +4,13 @@ import dataclasses
 import logging
 import time
 from pathlib import Path
+from typing import Any
 
 from dreamer.collection.limiter import Limiter
 from dreamer.errors import explain
 from dreamer.learning.learner import Learner
 from dreamer.replay.buffer import ReplayBuffer
+from dreamer.replay.logged import LoggedRows
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.journal import Entry, read_segments, write_entry
 from dreamer.runs.monitor import Monitor
@@ -28,10 +30,15 @@ class Snapshots:
         learner: Learner,
         replay: ReplayBuffer,
         limiter: Limiter,
+        logged: LoggedRows | None = None,
     ) -> None:
         self._config, self._learner, self._replay, self._limiter = config, learner, replay, limiter
         self._checkpoints, self._ranks = Checkpoints(run_dir), learner.ranks
-        self._entry: Entry | None = None
+        # By their names in a manifest. A buffer's entry is None until it has been saved whole.
+        self._buffers: dict[str, ReplayBuffer] = {"replay": replay}
+        self._entries: dict[str, Entry | None] = {"replay": None}
+        if logged is not None:
+            self._buffers["logged"], self._entries["logged"] = logged, logged.saved_as
         self._tried_at = time.monotonic()
 
     def due(self) -> bool:
@@ -40,10 +47,12 @@ class Snapshots:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Replay and the limiter. The learner has its tensors already."""
         self._limiter.load_state_dict(checkpoint.content["limiter"])
+        if checkpoint.offline:  # Its environment may turn out to need other streams.
+            return
         entry, damage = checkpoint.content["replay"][self._ranks.index], list[Damaged]()
         segments = read_segments(self._checkpoints.replay, entry, damage.append)
         lost = self._replay.load_state_dict(entry["state"], segments)
-        self._entry = None if damage else entry  # Then the next save writes a whole new set.
+        self._entries["replay"] = None if damage else entry
         if damage:
             more = f", and {len(damage) - SHOWN} more" if len(damage) > SHOWN else ""
             log.warning(
@@ -60,9 +69,12 @@ class Snapshots:
         `distrust` is for after an error, which may have left the learner in any state.
         """
         self._tried_at = time.monotonic()
-        mine: Entry | str
+        mine: dict[str, Entry] | str
         try:
-            mine = write_entry(self._checkpoints.replay, self._replay, self._entry)
+            mine = {
+                name: write_entry(self._checkpoints.replay, buffer, self._entries[name])
+                for name, buffer in self._buffers.items()
+            }
         except OSError as error:
             mine = explain(error)
         if distrust and not all(t.isfinite().all() for t in self._learner.state_dict().values()):
@@ -77,12 +89,13 @@ class Snapshots:
                 log.warning("Cannot remove old checkpoints: %s", explain(error))
         problem = self._ranks.share(problem)[0]
         if problem is None and not isinstance(mine, str):
-            self._entry = mine
-            self._replay.mark_saved()
+            self._entries |= mine
+            for buffer in self._buffers.values():
+                buffer.mark_saved()
         self._tried_at = time.monotonic()
         return problem
 
-    def _commit(self, monitor: Monitor, entries: list[Entry | str]) -> str | None:
+    def _commit(self, monitor: Monitor, entries: list[Any]) -> str | None:
         assert monitor.metrics
         try:
             content = {
@@ -91,7 +104,7 @@ class Snapshots:
                 "counters": monitor.state_dict(),
                 "limiter": self._limiter.state_dict(),
                 "metrics_bytes": monitor.metrics.sync(),
-                "replay": entries,
+                **{name: [each[name] for each in entries] for name in self._buffers},
             }
             self._checkpoints.write(content, self._learner.state_dict())
         except OSError as error:

@@ -193,6 +193,7 @@ def test_every_shipped_environment_loads():
         "atari",
         "minatar",
         "crafter",
+        "none",
     }
     assert all(
         make_environment(load_config([f"env={name}"]).env, 0).spaces.action_size for name in names

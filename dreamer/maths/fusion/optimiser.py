@@ -38,7 +38,8 @@ class FusedStep:
             return
         optimiser, config = self._optimiser, self._optimiser.config
         steps = float(optimiser.steps)
-        rate = optimiser.lr * (min(steps / config.warmup, 1) if config.warmup else 1)
+        warmed = min(steps / config.warmup, 1) if config.warmup else 1
+        rate = optimiser.lr * float(optimiser.pace) * warmed
         numbers = (
             *(1 - BETA1, 1 - BETA2, 1 - BETA2 ** (steps + 1), config.epsilon),
             *(rate / (1 - BETA1 ** (steps + 1)), rate * MUON_STEP_RMS),

@@ -1,0 +1,1 @@
+"""Logged episodes: reading them into rows, and writing them as files."""

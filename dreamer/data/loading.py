@@ -1,0 +1,78 @@
+"""`data.path` as rows in memory: from the source, or from the checkpoint of a run that resumes."""
+
+import logging
+
+from dreamer.data.episode_files import EpisodeFiles
+from dreamer.data.minari_datasets import MinariDataset, find_minari_data
+from dreamer.data.run_replay import RunReplay
+from dreamer.data.sources import Source
+from dreamer.errors import DreamerError, user_path
+from dreamer.records import block_bytes, row_layout
+from dreamer.replay.budget import local_ranks, memory_limit, readable_size
+from dreamer.replay.logged import LoggedRows
+from dreamer.runs.checkpoints import Checkpoint, Checkpoints
+from dreamer.runs.directory import MARKER, has_checkpoint
+from dreamer.runs.journal import read_segments
+from dreamer.runs.tensor_files import Damaged
+from dreamer.settings.config import Config
+from dreamer.spaces import Spaces
+
+log = logging.getLogger(__name__)
+
+WORKING_COPIES = 3  # Of a file's arrays, while they are checked and converted.
+
+
+def open_source(config: Config) -> Source:
+    assert config.data.path
+    path = user_path(config.data.path)
+    source: Source
+    if not path.exists():
+        raise DreamerError(
+            f"data.path={path} does not exist. Give a folder of .npz episode files, a run "
+            "directory, or the folder of a Minari dataset on this machine."
+        )
+    if (path / MARKER).exists() or has_checkpoint(path):
+        source = RunReplay(path, config.env)
+    elif folder := find_minari_data(path):
+        source = MinariDataset(folder, config.env)
+    else:
+        source = EpisodeFiles(path, config.env)
+    _check_memory(config, source, Spaces((), ()))  # Finding the spaces may read it all.
+    return source
+
+
+def read_source(
+    source: Source, config: Config, spaces: Spaces, rank: int = 0, time_limit: int | None = None
+) -> LoggedRows:
+    """`time_limit` is the environment's, in frames."""
+    _check_memory(config, source, spaces)
+    rows = LoggedRows(config, spaces, 2 * source.steps, rank)
+    count = source.read(spaces, config.env.action_repeat, time_limit, rows.storage.columns)
+    rows.adopt(count, hold_out=config.frames == 0)
+    return rows
+
+
+def restore_rows(checkpoint: Checkpoint, config: Config, rank: int) -> LoggedRows | None:
+    """None if any were lost. The source then has to be read again."""
+    entry, damage = checkpoint.content["logged"][rank], list[Damaged]()
+    rows = LoggedRows(config, checkpoint.spaces, entry["state"]["cursor"][0])
+    folder = Checkpoints(checkpoint.run_dir).replay
+    if rows.load_state_dict(entry["state"], read_segments(folder, entry, damage.append)):
+        log.warning("Logged rows were lost (%s). Reading data.path again.", damage[0])
+        return None
+    if damage:
+        log.warning("Latents of logged rows were lost (%s). Computing them again.", damage[0])
+    rows.saved_as = None if damage else entry
+    return rows
+
+
+def _check_memory(config: Config, source: Source, spaces: Spaces) -> None:
+    stored = block_bytes(row_layout(spaces, config.model.rssm), (source.steps,))
+    working = WORKING_COPIES * source.working_bytes
+    if stored + working > (limit := memory_limit() // local_ranks()):
+        fix = "Use a part of the episodes" if stored > working else "Split its largest file"
+        raise DreamerError(
+            f"data.path={config.data.path} has {source.steps:,} steps, which need at least "
+            f"{readable_size(stored + working)} of memory to read, and there is "
+            f"{readable_size(limit)}. {fix}, or use a larger machine."
+        )

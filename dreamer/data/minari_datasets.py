@@ -1,0 +1,81 @@
+"""A local Minari dataset, as a source."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from dreamer.data.episodes import Arrays, Episodes, flattened, key_of, split_episodes
+from dreamer.data.sources import blaming, read_episodes
+from dreamer.envs.gym_spaces import read_spaces
+from dreamer.errors import DreamerError, import_extra
+from dreamer.settings.config import EnvConfig
+from dreamer.spaces import Spaces
+
+PARTS = ("observations", "actions", "rewards", "terminations", "truncations")
+
+
+def find_minari_data(path: Path) -> Path | None:
+    """The folder that Minari reads, given that or the dataset's own."""
+    for folder in (path / "data", path):
+        metadata = folder / "metadata.json"
+        if metadata.is_file() and b'"minari_version"' in metadata.read_bytes():
+            return folder
+    return None
+
+
+class MinariDataset:
+    def __init__(self, folder: Path, env: EnvConfig) -> None:
+        minari = import_extra("minari", "minari")
+        self._folder, self._env = folder, env
+        with self._explained():
+            metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
+            if not {"observation_space", "action_space"} <= metadata.keys():
+                raise DreamerError(
+                    f"{folder} does not state its spaces, so Minari would run the code of the "
+                    "environment that it names. Save it again with a current Minari."
+                )
+            self._dataset = minari.MinariDataset(folder)
+        self._repeat = metadata.get("action_repeat", 1)
+        self.steps, episodes = int(self._dataset.total_steps), self._dataset.total_episodes
+        if not self.steps:
+            raise DreamerError(f"The Minari dataset in {folder} is empty. Give another data.path.")
+        fields = self.describe()[0].observations
+        row_bytes = sum(field.size * np.dtype(field.dtype).itemsize for field in fields)
+        self.working_bytes = row_bytes * math.ceil(self.steps / episodes)
+
+    def describe(self) -> tuple[Spaces, int | None]:
+        dataset = self._dataset
+        return read_spaces(dataset.observation_space, dataset.action_space, self._env), self._repeat
+
+    def read(self, spaces: Spaces, repeat: int, time_limit: int | None, rows: Arrays) -> int:
+        return read_episodes(self._episodes(spaces), spaces, repeat, time_limit, rows)
+
+    def _episodes(self, spaces: Spaces) -> Iterator[tuple[str, Episodes]]:
+        unread = [
+            f for f in spaces.observations if f.kind == "excluded" and f not in spaces.mask_fields
+        ]
+        with self._explained():
+            for episode in self._dataset.iterate_episodes():
+                arrays = {"action_repeat": np.asarray(self._repeat)}
+                for part in PARTS:
+                    arrays |= flattened(part, getattr(episode, part))
+                for field in unread:
+                    arrays.pop(key_of("observations", field.path), None)
+                with blaming(origin := f"{self._folder}, episode {episode.id}"):
+                    episodes = split_episodes(arrays)
+                yield origin, episodes
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ImportError as error:  # Its message names the extra of Minari's to install.
+            raise DreamerError(f"Minari cannot read {self._folder}: {error}") from None
+        except (OSError, ValueError, KeyError, AssertionError, NotImplementedError) as error:
+            raise DreamerError(
+                f"Minari cannot read {self._folder} ({type(error).__name__}: {error}). "
+                "Download or copy the dataset again."
+            ) from None

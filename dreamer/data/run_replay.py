@@ -1,0 +1,96 @@
+"""Another run's replay, as a source."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from dreamer.data.episodes import Arrays, Misfit
+from dreamer.data.sources import blaming, check_repeat
+from dreamer.records import numpy_views
+from dreamer.replay.buffer import SEGMENT_BYTES
+from dreamer.runs.checkpoints import Checkpoints, load_newest
+from dreamer.runs.journal import Entry, read_segments
+from dreamer.runs.tensor_files import Damaged
+from dreamer.settings.config import EnvConfig
+from dreamer.spaces import READ_KINDS, Field, Spaces
+
+log = logging.getLogger(__name__)
+
+
+class RunReplay:
+    """All that its newest checkpoint holds: every rank's rows, and its own logged ones."""
+
+    working_bytes = SEGMENT_BYTES
+
+    def __init__(self, path: Path, env: EnvConfig) -> None:
+        self._path, self._env = path, env
+        self._checkpoint = checkpoint = load_newest(path, key="data.path")
+        self._entries = checkpoint.content.get("logged", [])[:1] + checkpoint.content["replay"]
+        self.steps = sum(int(_lengths(entry).sum()) for entry in self._entries)
+
+    def describe(self) -> tuple[Spaces, int | None]:
+        return self._checkpoint.spaces, self._checkpoint.config.env.action_repeat
+
+    def read(self, spaces: Spaces, repeat: int, time_limit: int | None, rows: Arrays) -> int:
+        theirs, count = self._checkpoint.config.env, 0
+        with blaming(self._path):
+            _check_same_rows(self._checkpoint.spaces, spaces)
+            check_repeat(theirs.action_repeat, repeat)
+            for entry in self._entries:
+                count += self._copy(entry, {key: column[count:] for key, column in rows.items()})
+        if "none" not in (theirs.suite, self._env.suite) and theirs.name != self._env.name:
+            log.warning("The logged rewards are those of %s, not %s.", theirs.name, self._env.name)
+        return count
+
+    def _copy(self, entry: Entry, rows: Arrays) -> int:
+        """Its streams, back to back. Latents belong to the other run's weights, and stay there."""
+        lengths, oldest = _lengths(entry), np.array(entry["state"]["oldest"])
+        starts = lengths.cumsum() - lengths
+        try:
+            for segment in read_segments(Checkpoints(self._path).replay, entry | {"latents": []}):
+                values = numpy_views(segment)
+                stream = values["stream"]
+                offset = values["serial"] - oldest[stream]
+                held = (offset >= 0) & (offset < lengths[stream])
+                for key in values.keys() & rows.keys() - {"held_out"}:
+                    rows[key][(starts[stream] + offset)[held]] = values[key][held]
+        except Damaged as damage:
+            raise Misfit(
+                f"its replay cannot be read ({damage}). If that run is training, try again; "
+                "otherwise restore the file, or resume the run, which mends its replay."
+            ) from None
+        # Eviction may have cut a stream's first episode.
+        rows["is_first"][starts[lengths > 0]], rows["reward"][starts[lengths > 0]] = True, 0
+        return int(lengths.sum())
+
+
+def _lengths(entry: Entry) -> np.ndarray:
+    return np.subtract(entry["state"]["cursor"], entry["state"]["oldest"])
+
+
+def _check_same_rows(theirs: Spaces, ours: Spaces) -> None:
+    """Rows are in the agent's units, so they mean the same only under the same reading."""
+
+    def reading(spaces: Spaces) -> list[Field]:
+        fields = [field for kind in READ_KINDS for field in spaces.observed(kind)]
+        return [dataclasses.replace(field, dtype="") for field in (*fields, *spaces.actions)]
+
+    def listed(spaces: Spaces) -> str:
+        observed = (f for f in spaces.observations if f.kind != "excluded")
+        return ", ".join(
+            [
+                *(f"'{f.name()}' {list(f.shape)} as {f.kind}" for f in observed),
+                *(
+                    f"'{f.name('action')}' {list(f.shape)} from {min(f.low):g} to {max(f.high):g}"
+                    for f in spaces.actions
+                ),
+            ]
+        )
+
+    if reading(theirs) != reading(ours):
+        raise Misfit(
+            f"its rows have {listed(theirs)}, but this run needs {listed(ours)}. "
+            "Give the same env settings as in its config.yaml."
+        )

@@ -1,0 +1,49 @@
+"""Keeps the actor near logged actions: as near as the logs themselves are predictable.
+
+Where logs show one action for each state, as an expert's do, the model cannot know what another
+would do, and following it only exploits its errors. Where they show many, as random ones do, the
+model can be trusted and the actions are not worth copying. The actor's own error tells which.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dreamer.models.actor import Actor
+from dreamer.models.rssm import RSSM
+
+# Mean squared errors of an action's values, which lie in [-1, 1].
+LEAST_ERROR = 1e-3  # Bounds the pull.
+TRUSTED_ERROR = 0.1  # From here on, imagination counts in full.
+
+
+class Cloning(NamedTuple):
+    """[B] each, for B windows."""
+
+    loss: Tensor
+    trust: Tensor  # From 0 to 1: the weight of what is imagined from the window.
+    error: Tensor
+
+
+def imitation_errors(
+    rssm: RSSM, actor: Actor, features: Tensor, posterior: Tensor, action: Tensor
+) -> tuple[Tensor, Tensor]:
+    """At the likeliest z. With a sampled one, the actor learns to ignore the observation."""
+    state = rssm.split(features)
+    likeliest = state._replace(z=rssm.latent.sample(posterior, torch.zeros_like(state.z)))
+    return actor.imitation_errors(likeliest.features(), action)
+
+
+def clone(squared_error: Tensor, surprise: Tensor, acted: Tensor, continuous: int) -> Cloning:
+    """From the errors [T, B] of `Actor.imitation_errors`, at the rows that `acted`.
+
+    The logarithm of a mean square is a Gaussian likelihood whose variance is fitted to the window,
+    so its pull is the inverse of the error.
+    """
+    count = acted.sum(0).clamp(min=1)
+    mean_square = (acted * squared_error).sum(0) / (count * max(1, continuous))
+    surprise = (acted * surprise).sum(0) / count
+    loss = continuous / 2 * (mean_square / LEAST_ERROR).log1p() + surprise
+    error = (mean_square + surprise).detach()
+    return Cloning(loss, (error / TRUSTED_ERROR).clamp(max=1), error)

@@ -1,0 +1,130 @@
+"""Logged rows, which are never evicted, and batches that mix them with collected ones."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from dreamer.errors import DreamerError
+from dreamer.records import Column, row_layout
+from dreamer.replay.budget import in_memory
+from dreamer.replay.buffer import ReplayBuffer, Segment
+from dreamer.replay.storage import RowIndex
+from dreamer.settings.config import Config, DataConfig
+from dreamer.spaces import Spaces
+
+LOGGED = -1  # Their stream, in the index of a mixed batch.
+HELD_OUT_EVERY = 20  # Episodes.
+MOST_HELD_OUT = 0.1  # Of all rows.
+CLONING_HALF_LIFE = 25_000  # Collected rows.
+
+
+class LoggedRows(ReplayBuffer):
+    """Episodes back to back in one stream. Rows that are `held_out` are never trained on."""
+
+    def __init__(self, config: Config, spaces: Spaces, most_rows: int, rank: int = 0) -> None:
+        layout = row_layout(spaces, config.model.rssm) | {"held_out": Column((), torch.bool)}
+        super().__init__(in_memory(layout, (1, max(1, most_rows))), config.learner.window)
+        self.random = np.random.default_rng([config.seed, rank, 1])
+        self.saved_as: dict[str, Any] | None = None  # Its journal entry, if it came whole from one.
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"random": self.random.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any], segments: Iterator[Segment]) -> int:
+        self.random.bit_generator.state = state["random"]
+        return super().load_state_dict(state, segments)
+
+    def adopt(self, count: int, hold_out: bool) -> None:
+        """Take the first `count` rows of storage, which a source has filled."""
+        self.storage.cursor[0] = count
+        if hold_out and count:
+            starts, ends = self.episodes()
+            number = max(1, len(starts) // HELD_OUT_EVERY)
+            most = int(MOST_HELD_OUT * count / number)  # Of few episodes, only an end is spared.
+            for chosen in ((np.arange(number) + 0.5) * len(starts) / number).astype(int):
+                self.column("held_out")[max(starts[chosen], ends[chosen] - most) : ends[chosen]] = 1
+
+    def column(self, key: str) -> np.ndarray:
+        return self.storage.columns[key][: len(self)]
+
+    def episodes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first row of each, and the row after its last."""
+        starts = np.flatnonzero(self.column("is_first"))
+        return starts, np.append(starts[1:], len(self))
+
+    def window_starts(self, length: int, held_out: bool, one_episode: bool = False) -> np.ndarray:
+        """Where `length` rows in a row are all held out, or all not."""
+        fits = _none_within(self.column("held_out") != held_out, length)
+        if one_episode:
+            fits &= _none_within(self.column("is_first")[1:], length - 1)
+        return np.flatnonzero(fits)
+
+    def check_trainable(self, window: int) -> None:
+        if not self.window_starts(window, held_out=False).size:
+            raise DreamerError(
+                f"data.path has {len(self)} rows, too few to train on windows of {window}. "
+                "Log more, or lower learner.length."
+            )
+
+    def __str__(self) -> str:
+        starts, held = self.episodes()[0], int(self.column("held_out").sum())
+        mean = self.column("reward").sum(dtype=np.float64) / len(starts)
+        text = f"{len(self):,} rows in {len(starts):,} episodes, mean return {mean:.4g}"
+        return text + f", {held:,} rows held out" * bool(held)
+
+
+def windows_at(starts: np.ndarray, length: int) -> RowIndex:
+    """[len(starts), length] of `LoggedRows`"""
+    serials = starts[:, None] + np.arange(length)
+    return RowIndex(np.zeros_like(serials), serials)
+
+
+def _none_within(flags: np.ndarray, length: int) -> np.ndarray:
+    """For each start of `length` entries, whether none of them is set."""
+    counts = np.concatenate([[0], flags.cumsum()])
+    return counts[length:] == counts[: max(0, len(counts) - length)]
+
+
+class MixedReplay:
+    """Draws `data.share` of each batch from logged rows, and all of it while there are no others.
+
+    A batch has the extra column `cloning`: how strongly the actor is to imitate each row.
+    """
+
+    def __init__(self, logged: LoggedRows, collected: ReplayBuffer, config: DataConfig) -> None:
+        self.logged, self._collected, self._config = logged, collected, config
+        self._window = collected.sampler.length
+        self._starts = logged.window_starts(self._window, held_out=False)
+        if collected.cap:
+            collected.cap.add(logged.column("reward"))
+
+    def sample(self, batch_size: int) -> tuple[TensorDict, RowIndex]:
+        """Rows [batch_size, window], the logged ones first, and where they came from."""
+        collected, count = self._collected, batch_size
+        if collected.sampler.windows_per_stream().any():
+            count = math.ceil(self._config.share * batch_size)
+        index = windows_at(self.logged.random.choice(self._starts, count), self._window)
+        rows = self.logged.storage.read(index, tuple(collected.storage.columns))
+        index = RowIndex(np.full_like(index.stream, LOGGED), index.serial)
+        if collected.cap:
+            collected.cap.apply(rows["reward"].numpy())
+        if count < batch_size:
+            others, where = collected.sample(batch_size - count)
+            rows = {key: torch.cat([own, others[key]]) for key, own in rows.items()}
+            index = RowIndex(*map(np.concatenate, zip(index, where, strict=True)))
+        # The agent's own experience takes over, so that it can outgrow the demonstrator.
+        fade = 0.5 ** (int(collected.storage.cursor.sum()) / CLONING_HALF_LIFE)
+        if self._config.cloning:
+            rows["cloning"] = torch.zeros(index.serial.shape)
+            rows["cloning"][:count] = self._config.cloning * fade * batch_size / max(1, count)
+        return TensorDict(rows, batch_size=index.serial.shape), index
+
+    def __setitem__(self, index: RowIndex, latents: Mapping[str, torch.Tensor]) -> None:
+        count = int((index.stream[:, 0] == LOGGED).sum())
+        own = windows_at(index.serial[:count, 0], index.serial.shape[1])
+        self.logged[own] = {key: value[:count] for key, value in latents.items()}
+        self._collected[index.select(np.s_[count:])] = {k: v[count:] for k, v in latents.items()}
