@@ -41,7 +41,7 @@ def fit(
 
     An interrupt, or an error, saves the run before it is raised. Mistakes raise `DreamerError`.
     """
-    started_at, stop = time.monotonic(), StopSignal()
+    launched_at, stop = time.monotonic(), StopSignal()
     listener = _Listener(on_metrics, stop)
     values = as_settings(_given(env, run_dir, settings or {}))
     with process_restored(), stop.deferring(), _files_explained():
@@ -51,7 +51,7 @@ def fit(
 
             if config.collector.kind == "inline" and config.env.suite == "dmc":
                 _keep_rendering_possible()
-        path = train(config, stop, started_at, listener).path
+        path = train(config, stop, launched_at, listener).path
     if listener.error:
         raise listener.error
     return Run(path, trust=True)

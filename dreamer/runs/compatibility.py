@@ -132,7 +132,7 @@ def _interface(spaces: Spaces) -> str:
     inputs = [
         *(f"{f.name()} of {f.size}" for f in spaces.observed("vector")),
         *(f"{f.name()} with {list(f.classes)} classes" for f in spaces.observed("category")),
-        *(f"{f.name()} with {f.channels} channels" for f in spaces.observed("image")),
+        *(f"{f.name()} of {[*f.stored_size, f.channels]}" for f in spaces.observed("image")),
     ]
     outputs = [
         *[f"{spaces.continuous_actions} continuous"] * bool(spaces.continuous_actions),

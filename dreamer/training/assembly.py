@@ -44,9 +44,9 @@ T = TypeVar("T")
 class Launch(ExitStack):
     """One start of a run. It closes the parts that it owns, the last first."""
 
-    def __init__(self, stop: StopSignal, started_at: float, listener: Listener | None) -> None:
+    def __init__(self, stop: StopSignal, launched_at: float, listener: Listener | None) -> None:
         super().__init__()
-        self.stop, self.started_at, self.listener = stop, started_at, listener
+        self.stop, self.launched_at, self.listener = stop, launched_at, listener
         self.ending: Ending = "failed"  # Until it is known to be another.
 
     def own(self, part: T) -> T:
@@ -178,7 +178,7 @@ def _make_monitor(
     plan: Plan, launch: Launch, counters: Counters, directory: RunDirectory | None
 ) -> Monitor:
     if directory is None:
-        return Monitor(counters, (), launch.started_at, None, [], None)
+        return Monitor(counters, (), launch.launched_at, None, [], None)
     config, sinks = plan.config, []
     kept = plan.checkpoint.content["metrics_bytes"] if plan.checkpoint else 0
     metrics = launch.own(MetricsFile(plan.path, kept, launch.listener))
@@ -188,4 +188,4 @@ def _make_monitor(
         reached = getattr(counters, config.axis)
         sinks.append(launch.own_sink(open_tensorboard(plan.path, reached, config.axis)))
     progress = launch.own(Progress(counters.frames, config.frames)) if config.frames else None
-    return Monitor(counters, config.log.info, launch.started_at, metrics, sinks, progress)
+    return Monitor(counters, config.log.info, launch.launched_at, metrics, sinks, progress)

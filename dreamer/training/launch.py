@@ -21,10 +21,10 @@ class Ended(NamedTuple):
 
 
 def train(
-    config: Config, stop: StopSignal, started_at: float, listener: Listener | None = None
+    config: Config, stop: StopSignal, launched_at: float, listener: Listener | None = None
 ) -> Ended:
-    """What both `fit` and the command call. `started_at` is on the monotonic clock."""
-    with Launch(stop, started_at, listener) as launch:
+    """What both `fit` and the command call. `launched_at` is on the monotonic clock."""
+    with Launch(stop, launched_at, listener) as launch:
         with stop.interruptible():
             placement = place(config)
             ranks = launch.own(Ranks.join(placement.device, config.rank_timeout))

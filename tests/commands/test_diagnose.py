@@ -82,7 +82,7 @@ def test_a_planted_fault_is_laid_at_its_own_door(run_dir, trained, bias, shift, 
         ("recipe=v1", *toy("Counter")),
         ("recipe=v3", "env=gym", "env.id=CartPole-v1", "env.batched=true"),
         ("env=minatar", "model.ensemble.members=2", "learner.rewards.disagreement=1"),
-        ("env=cartpole", "env.obs=pixels"),
+        (*toy("Slider"), "env.obs=pixels"),  # dm_control may have been imported without GL.
     ],
 )
 def test_any_run_gets_a_page_on_which_its_name_is_text(overrides, tmp_path):
