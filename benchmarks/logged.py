@@ -27,7 +27,7 @@ from dreamer.runs.metrics import METRICS, read_metrics
 from dreamer.training.run_settings import load_config
 
 QUIET = "threads=1 collector=inline log.report_every_frames=0 wandb.mode=disabled"
-OFFLINE = "frames=0 data.updates=4000"
+OFFLINE = "frames=0 data.updates=2000"
 METHODS = ("logged", "cloning", "none")
 TEACHER_STEP, TEACHER_LIMIT = 20_000, 1_000_000  # Frames.
 

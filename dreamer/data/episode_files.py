@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import math
+import os
 import re
 import zipfile
 import zlib
@@ -34,7 +35,7 @@ class EpisodeFiles:
         self._env, self._keys = env, dict[Path, list[str]]()
         self._unread: set[str] = set()  # Names in `env.exclude` of what is not numbers.
         self.steps = self.working_bytes = 0
-        for file in _find_files(path):
+        for file in _find_files(path, set()):
             with _explained(file):
                 self._index(file)
         if not self._keys:
@@ -105,14 +106,17 @@ class EpisodeFiles:
             return split_episodes(arrays)
 
 
-def _find_files(path: Path) -> list[Path]:
-    """In subfolders too, and in the order of any numbers in their names."""
+def _find_files(path: Path, seen: set[str]) -> list[Path]:
+    """In subfolders too, in the order of any numbers in their names, and once despite links."""
+    if (real := os.path.realpath(path)) in seen:
+        return []
+    seen.add(real)
     if not path.is_dir():
         return [path] * (path.suffix.lower() == ".npz")
     files = []
     for entry in sorted(path.iterdir(), key=_by_numbers):
         if not entry.name.startswith((".", "__MACOSX")):
-            files += _find_files(entry)
+            files += _find_files(entry, seen)
     return files
 
 

@@ -38,9 +38,9 @@ class MinariDataset:
                     "environment that it names. Save it again with a current Minari."
                 )
             self._dataset = minari.MinariDataset(folder)
+            self.steps, episodes = int(self._dataset.total_steps), self._dataset.total_episodes
         self._repeat = metadata.get("action_repeat", 1)
-        self.steps, episodes = int(self._dataset.total_steps), self._dataset.total_episodes
-        if not self.steps:
+        if not (self.steps and episodes):
             raise DreamerError(f"The Minari dataset in {folder} is empty. Give another data.path.")
         fields = self.describe()[0].observations
         row_bytes = sum(field.size * np.dtype(field.dtype).itemsize for field in fields)
@@ -74,7 +74,7 @@ class MinariDataset:
             yield
         except ImportError as error:  # Its message names the extra of Minari's to install.
             raise DreamerError(f"Minari cannot read {self._folder}: {error}") from None
-        except (OSError, ValueError, KeyError, AssertionError, NotImplementedError) as error:
+        except (OSError, ValueError, TypeError, KeyError, AssertionError, RuntimeError) as error:
             raise DreamerError(
                 f"Minari cannot read {self._folder} ({type(error).__name__}: {error}). "
                 "Download or copy the dataset again."

@@ -55,13 +55,16 @@ def read_episodes(
     """`Source.read`, from episodes with the name of their origin."""
     count, lengths, unsure, assumed = 0, [], [], False
     for origin, episodes in parts:
+        size = int(episodes.lengths.sum()) + len(episodes.lengths)
         with blaming(origin):
+            if count + size > len(rows["reward"]):
+                raise Misfit("it has more steps than were counted. Wait until it is all written.")
             check_repeat(episodes.action_repeat or repeat, repeat)
             if episodes.action_repeat is None and repeat > 1:
                 _check_duration(int(episodes.lengths.max()), repeat, time_limit)
                 assumed = True
             write_rows(episodes, spaces, {key: column[count:] for key, column in rows.items()})
-        count += int(episodes.lengths.sum()) + len(episodes.lengths)
+        count += size
         lengths.append(episodes.lengths)
         unsure.append(episodes.unsure)
     if assumed:

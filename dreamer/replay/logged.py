@@ -51,6 +51,10 @@ class LoggedRows(ReplayBuffer):
     def column(self, key: str) -> np.ndarray:
         return self.storage.columns[key][: len(self)]
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Live views of every `column`."""
+        return {key: torch.from_numpy(self.column(key)) for key in self.storage.columns}
+
     def episodes(self) -> tuple[np.ndarray, np.ndarray]:
         """The first row of each, and the row after its last."""
         starts = np.flatnonzero(self.column("is_first"))

@@ -97,9 +97,7 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
         batches = MixedReplay(plan.logged, replay, config.data)
         if plan.logged.saved_as is None:
             with launch.stop.interruptible():
-                fill_latents(
-                    learner.agent.world, dict(plan.logged.storage.rows[: len(plan.logged)].items())
-                )
+                fill_latents(learner.agent.world, plan.logged.tensors())
     monitor = _make_monitor(plan, launch, counters, directory)
     profile, trace = config.profile, None
     if traces:

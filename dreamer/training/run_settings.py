@@ -104,15 +104,20 @@ def settle(
                 _copy_key(key, settings, stored)
         _say_what_is_kept(stored, settings, keys, bool(own_files))
         settings = stored
-    else:
-        if "size" in keys and settings["size"]:
-            _check_size_matters(composed)
-        if str(settings["frames"]) in ("0", "0.0") and not (own_files or NAMING_KEYS & set(keys)):
-            # Offline, the default task would be a wrong guess.
-            settings["env"] |= dict.fromkeys(TASK_KEYS) | {"suite": "none"}
-            if "env.action_repeat" not in keys:
-                settings["env"]["action_repeat"] = 1
+    elif _has_no_task(settings, keys, bool(own_files)):
+        repeat = {} if "env.action_repeat" in keys else {"action_repeat": 1}
+        for key, value in (dict.fromkeys(TASK_KEYS) | {"suite": "none"} | repeat).items():
+            OmegaConf.update(composed, f"env.{key}", value)
+        return settle(composed, run_dir, values)  # A recipe's values may depend on the suite.
+    elif "size" in keys and settings["size"]:
+        _check_size_matters(composed)
     return _checked(settings)
+
+
+def _has_no_task(settings: Mapping[str, Any], keys: list[str], own_files: bool) -> bool:
+    """Whether an offline run has only the default task, which would be a wrong guess."""
+    named = own_files or NAMING_KEYS & set(keys) or settings["env"]["suite"] == "none"
+    return str(settings["frames"]) in ("0", "0.0") and not named
 
 
 def _trusts(settings: Mapping[str, Any]) -> bool:

@@ -106,6 +106,7 @@ def test_stacked_compressed_nested_and_stray_files(tmp_path, caplog):
     with (folder / "10.NPZ").open("wb") as file:
         np.savez(file, **SWINGS[2])
     np.savez(folder / "statistics.npz", mean=0)
+    (folder.parent / "latest").symlink_to(folder)
     for name in ("._2.npz", ".DS_Store", "notes.txt", "3.npz.partial", "metadata.json"):
         (folder.parent / name).write_text("not an episode")
     np.testing.assert_equal(columns(folder.parent, *PENDULUM), clean)

@@ -70,7 +70,7 @@ def test_batches_mix_by_the_share_and_latents_go_back_to_their_own_rows(folder):
 def test_latents_are_those_that_acting_would_have_had(folder, recipe):
     logged, spaces = read(folder, *OFFLINE, f"recipe={recipe}")
     agent = awaken(make_learner(f"recipe={recipe}", spaces=spaces)).agent
-    rows = dict(logged.storage.rows[: len(logged)].items())
+    rows = logged.tensors()
     fill_latents(agent.world, rows)
     acting = Acting(agent, 1, 0)
     for at in range(30):

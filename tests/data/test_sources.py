@@ -77,6 +77,9 @@ def test_a_minari_dataset_gives_the_rows_of_the_same_episodes_in_files(tmp_path,
     with pytest.raises(DreamerError, match="Minari cannot read"):
         read(dataset, *PENDULUM)
     metadata = json.loads((path := dataset / "data/metadata.json").read_text())
+    path.write_text(json.dumps(metadata | {"total_episodes": "3"}))
+    with pytest.raises(DreamerError, match="Minari cannot read"):
+        read(dataset, *PENDULUM)
     del metadata["action_space"]
     path.write_text(json.dumps(metadata))
     with pytest.raises(DreamerError, match="would run the code"):

@@ -145,6 +145,13 @@ def test_settings_that_make_no_sense(overrides, words):
         small_config(*overrides)
 
 
+def test_an_offline_run_has_no_task_unless_one_is_named():
+    offline = ("frames=0", "data.updates=1", "data.path=x", "recipe=v1")
+    assert small_config(*offline) == small_config(*offline, "env=none")
+    assert small_config(*offline).model.continuation.enabled  # V1 has none for dm_control.
+    assert small_config(*offline, "env.task=run").env.name == "walker-run"
+
+
 def test_a_refused_source_leaves_no_run_behind(tmp_path):
     short = save(tmp_path / "short", [play("Pendulum-v1", 0, max_episode_steps=2)])
     (tmp_path / "empty").mkdir()
