@@ -28,6 +28,7 @@ from dreamer.training.run_settings import load_config
 
 QUIET = "threads=1 collector=inline log.report_every_frames=0 wandb.mode=disabled"
 OFFLINE = "frames=0 data.updates=2000"
+TREMOR = 0.2  # The deviation of the noise on scripted actions.
 METHODS = ("logged", "cloning", "none")
 TEACHER_STEP, TEACHER_LIMIT = 20_000, 1_000_000  # Frames.
 
@@ -47,14 +48,18 @@ def logged_values(run_dir: Path, key: str) -> list[float]:
 
 
 def scripted(policy: Callable[[Any], Any], count: int) -> Callable[[str, Path], None]:
+    """With an unsteady hand: a script alone would repeat nearly the same episode."""
+
     def make(env: str, out: Path) -> None:
         config = load_config(env.split())
         for seed in range(len(list(out.glob("*.npz"))), count):
             plain = make_environment(config.env, seed)
             recorded = Recorded(plain, EpisodeFolder(str(out), config, plain.spaces))
-            step = recorded.step(policy(recorded.reset()))
-            while not step.is_last:
-                step = recorded.step(policy(step.observation))
+            observation, is_last, random = recorded.reset(), False, np.random.default_rng(seed)
+            while not is_last:
+                action = policy(observation)
+                action += random.normal(0, TREMOR, action.shape)
+                observation, _, is_last, *_ = recorded.step(action.clip(-1, 1))
             recorded.close()
 
     return make

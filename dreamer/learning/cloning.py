@@ -15,7 +15,7 @@ from dreamer.models.rssm import RSSM
 
 # Mean squared errors of an action's values, which lie in [-1, 1].
 LEAST_ERROR = 1e-3  # Bounds the pull.
-TRUSTED_ERROR = 0.1  # From here on, imagination counts in full.
+TRUSTED_ERROR = 0.1  # From here on, imagination counts in full, and cloning ever less.
 
 
 class Cloning(NamedTuple):
@@ -23,6 +23,7 @@ class Cloning(NamedTuple):
 
     loss: Tensor
     trust: Tensor  # From 0 to 1: the weight of what is imagined from the window.
+    worth: Tensor  # From 0 to 1: the weight of its actions.
     error: Tensor
 
 
@@ -46,4 +47,5 @@ def clone(squared_error: Tensor, surprise: Tensor, acted: Tensor, continuous: in
     surprise = (acted * surprise).sum(0) / count
     loss = continuous / 2 * (mean_square / LEAST_ERROR).log1p() + surprise
     error = (mean_square + surprise).detach()
-    return Cloning(loss, (error / TRUSTED_ERROR).clamp(max=1), error)
+    variety = error / TRUSTED_ERROR
+    return Cloning(loss, variety.clamp(max=1), variety.clamp(min=1) ** -3, error)

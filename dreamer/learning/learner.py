@@ -57,7 +57,7 @@ class Learner:
         self._user_parts = user_parts(agent)
         # Such as BatchNorm's, which change in the forward pass, and must not in a skipped update.
         self._user_buffers = [buffer for part in self._user_parts for buffer in part.buffers()]
-        self.clones = False  # Whether batches will have the column `cloning`.
+        self.clones = False  # Whether batches will have `cloning` and `guarded`.
         self._seed = seed
         self._generator = torch.Generator(device if device.type == "cuda" else "cpu")
         self.execute_with(Plain(placement))
@@ -113,7 +113,7 @@ class Learner:
         self.objective.gather = Ranks().gather  # The other ranks compile when it suits them.
         blank = {str(key): value.to(device) for key, value in rows.items()}
         if self.clones:
-            blank["cloning"] = torch.zeros_like(blank["reward"])
+            blank |= {"cloning": blank["reward"].clone(), "guarded": blank["is_first"].clone()}
         before = [buffer.clone() for buffer in self._user_buffers]
         try:
             self.backward(blank, self.noise(0))

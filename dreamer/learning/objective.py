@@ -168,16 +168,18 @@ class Objective:
         action = batch["action"][:, -self.config.length :].transpose(0, 1)
         errors = self.imitation_errors(*(x.detach().flatten(0, 1) for x in (*states, action)))
         squared, surprise = (error.view_as(window.reward) for error in errors)
-        loss, trust, error = clone(squared, surprise, ~window.is_last, self.agent.actor.continuous)
-        weight = batch["cloning"][:, 0]
+        loss, trust, worth, error = clone(
+            squared, surprise, ~window.is_last, self.agent.actor.continuous
+        )
+        weight, guarded = batch["cloning"][:, 0], batch["guarded"][:, 0]
         logged = weight > 0
         metrics["actor/cloning_error"] = (error * logged).sum() / logged.sum().clamp(min=1)
         # Logs of one skill have a narrow range of returns, and dividing by it magnifies the
         # model's errors. So the two losses are balanced by the returns' size, as in TD3+BC.
         balance = metrics["critic/imagined_return"].abs() / metrics["critic/return_scale"]
         return {
-            "actor": actor_loss * torch.where(logged, trust, 1),
-            "cloning": balance.clamp(min=1) * weight * loss,
+            "actor": actor_loss * torch.where(guarded, trust, 1),
+            "cloning": balance.clamp(min=1) * weight * torch.where(guarded, worth, 1) * loss,
         }
 
     def _score(self, start: Tensor, imagined: Tensor, statistics: Named) -> behaviour.Scores:

@@ -19,7 +19,8 @@ from dreamer.spaces import Spaces
 LOGGED = -1  # Their stream, in the index of a mixed batch.
 HELD_OUT_EVERY = 20  # Episodes.
 MOST_HELD_OUT = 0.1  # Of all rows.
-CLONING_HALF_LIFE = 25_000  # Collected rows.
+IMITATING_BATCHES = 200  # Until the actor has tried, its error says nothing about the logs.
+CLONING_HALF_LIFE = 5_000  # Collected rows.
 
 
 class LoggedRows(ReplayBuffer):
@@ -29,13 +30,17 @@ class LoggedRows(ReplayBuffer):
         layout = row_layout(spaces, config.model.rssm) | {"held_out": Column((), torch.bool)}
         super().__init__(in_memory(layout, (1, max(1, most_rows))), config.learner.window)
         self.random = np.random.default_rng([config.seed, rank, 1])
+        self.batches = 0  # Drawn so far.
         self.saved_as: dict[str, Any] | None = None  # Its journal entry, if it came whole from one.
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"random": self.random.bit_generator.state}
+        return super().state_dict() | {
+            "random": self.random.bit_generator.state,
+            "batches": self.batches,
+        }
 
     def load_state_dict(self, state: dict[str, Any], segments: Iterator[Segment]) -> int:
-        self.random.bit_generator.state = state["random"]
+        self.random.bit_generator.state, self.batches = state["random"], state["batches"]
         return super().load_state_dict(state, segments)
 
     def adopt(self, count: int, hold_out: bool) -> None:
@@ -96,7 +101,8 @@ def _none_within(flags: np.ndarray, length: int) -> np.ndarray:
 class MixedReplay:
     """Draws `data.share` of each batch from logged rows, and all of it while there are no others.
 
-    A batch has the extra column `cloning`: how strongly the actor is to imitate each row.
+    A batch has two more columns: `cloning`, how strongly the actor is to imitate each row, and
+    `guarded`, whether to choose between that and imagination, as no collected rows check either.
     """
 
     def __init__(self, logged: LoggedRows, collected: ReplayBuffer, config: DataConfig) -> None:
@@ -109,7 +115,7 @@ class MixedReplay:
     def sample(self, batch_size: int) -> tuple[TensorDict, RowIndex]:
         """Rows [batch_size, window], the logged ones first, and where they came from."""
         collected, count = self._collected, batch_size
-        if collected.sampler.windows_per_stream().any():
+        if online := bool(collected.sampler.windows_per_stream().any()):
             count = math.ceil(self._config.share * batch_size)
         index = windows_at(self.logged.random.choice(self._starts, count), self._window)
         rows = self.logged.storage.read(index, tuple(collected.storage.columns))
@@ -123,8 +129,11 @@ class MixedReplay:
         # The agent's own experience takes over, so that it can outgrow the demonstrator.
         fade = 0.5 ** (int(collected.storage.cursor.sum()) / CLONING_HALF_LIFE)
         if self._config.cloning:
+            guarded = not online and self.logged.batches >= IMITATING_BATCHES
+            rows["guarded"] = torch.full(index.serial.shape, guarded)
             rows["cloning"] = torch.zeros(index.serial.shape)
             rows["cloning"][:count] = self._config.cloning * fade * batch_size / max(1, count)
+        self.logged.batches += 1
         return TensorDict(rows, batch_size=index.serial.shape), index
 
     def __setitem__(self, index: RowIndex, latents: Mapping[str, torch.Tensor]) -> None:

@@ -47,15 +47,17 @@ def test_batches_mix_by_the_share_and_latents_go_back_to_their_own_rows(folder):
     batch, index = mixed.sample(5000)
     assert set(index.serial.ravel()) == set(np.flatnonzero(~held))
     assert (batch["cloning"] == config.data.cloning).all()
+    assert [bool(mixed.sample(1)[0]["guarded"].any()) for _ in range(200)][-2:] == [False, True]
 
     before = logged.column("vector").copy()
     rows = allocate(layout, (10, 2))
     rows["vector"].fill_(-1)
-    for _ in range(1250):  # Far beyond its capacity, and as long as cloning takes to halve.
+    for _ in range(250):  # Far beyond its capacity, and as long as cloning takes to halve.
         collected.append(0, rows)
     batch, index = mixed.sample(8)
     assert (batch["vector"][:, 0, 1] >= 0).tolist() == [True] * 2 + [False] * 6
     assert batch["cloning"][:, 0].tolist() == pytest.approx([2 * config.data.cloning] * 2 + [0] * 6)
+    assert not batch["guarded"].any()
     np.testing.assert_equal(logged.column("vector"), before)
 
     mixed[index.select(np.s_[:, 1:])] = {"h": batch["vector"][:, 1:, :1].expand(-1, -1, 16)}
@@ -93,12 +95,24 @@ def test_the_held_out_error_sees_only_held_out_rows(folder):
 def test_predictable_logs_pull_harder_and_leave_less_to_imagination():
     squared = torch.tensor([[0.01, 1.0], [0.03, 0.6], [50.0, 50.0]], requires_grad=True)
     acted = torch.tensor([[True, True], [True, True], [False, False]])
-    loss, trust, error = clone(squared, torch.zeros(3, 2), acted, continuous=2)
+    loss, trust, worth, error = clone(squared, torch.zeros(3, 2), acted, continuous=2)
     assert error.tolist() == pytest.approx([0.01, 0.4])
     assert loss.tolist() == pytest.approx([math.log(11), math.log(401)])
     assert trust.tolist() == pytest.approx([0.1, 1])
+    assert worth.tolist() == pytest.approx([1, 1 / 64])
     loss.sum().backward()
     assert squared.grad[0].tolist() == pytest.approx([0.25 / 0.011, 0.25 / 0.401])
+
+
+def test_offline_what_is_imagined_from_predictable_logs_counts_for_less(monkeypatch):
+    monkeypatch.setattr("dreamer.learning.cloning.TRUSTED_ERROR", 1000)
+    learner = awaken(make_learner())
+    batch, noise = random_batch(learner), learner.noise(0)
+    plain = learner.objective(batch, noise).losses["actor"]
+    batch |= {"cloning": batch["reward"].abs(), "guarded": torch.ones_like(batch["is_first"])}
+    guarded = learner.objective(batch, noise)
+    trust = (guarded.losses["actor"] / plain).mean()
+    torch.testing.assert_close(trust, guarded.metrics["actor/cloning_error"] / 1000)
 
 
 def test_cloning_aims_at_each_rows_own_action_in_logged_windows_and_moves_only_the_actor():
@@ -107,9 +121,10 @@ def test_cloning_aims_at_each_rows_own_action_in_logged_windows_and_moves_only_t
     plain = learner.backward(batch, noise)
     gradients = {name: each.gradient.clone() for name, each in learner.optimisers.items()}
     batch["cloning"] = torch.tensor([1.0, 1, 0, 0])[:, None].expand_as(batch["reward"])
+    batch["guarded"] = torch.zeros_like(batch["is_first"])
     cloned = learner.backward(batch, noise)
     assert (cloned.losses["cloning"] != 0).tolist() == [True, True, False, False]
-    assert torch.equal(cloned.losses["actor"][:, 2:], plain.losses["actor"][:, 2:])
+    assert torch.equal(cloned.losses["actor"], plain.losses["actor"])
     same = {
         name: torch.equal(each.gradient, gradients[name])
         for name, each in learner.optimisers.items()
@@ -133,7 +148,7 @@ def test_the_kernels_clone_and_slow_down_as_plain_torch_does(recipe, spaces, mon
 
     def logged_batch(*arguments):
         batch = random_batch(*arguments)
-        return batch | {"cloning": torch.ones_like(batch["reward"])}
+        return batch | {"cloning": batch["reward"].abs(), "guarded": ~batch["is_first"]}
 
     monkeypatch.setattr("support.random_batch", logged_batch)
     assert_learns_like(fused, plain)
