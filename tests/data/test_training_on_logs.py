@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from logs import PENDULUM, columns, play, save
 from support import (
+    SMALL,
     SMALL_RUN,
     assert_identical,
     files_in,
@@ -159,3 +160,12 @@ def test_a_refused_source_leaves_no_run_behind(tmp_path):
         with pytest.raises(DreamerError, match=words):
             train_here(tmp_path / "run", *PLAIN, "frames=0", "data.updates=1", f"data.path={path}")
     assert not (tmp_path / "run").exists()
+
+
+def test_pictures_train_offline_with_no_environment(tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(7, 32, 48, 3), dtype=np.uint8)
+    episodes = [play("toy_envs:Slider-v0", seed) | {"observations": frames} for seed in range(8)]
+    settings = SMALL | {"frames": 0, "data.updates": 2, "data.path": save(tmp_path / "a", episodes)}
+    run = dreamer.fit(None, tmp_path / "run", settings=settings)
+    assert {"loss/image", "loss/cloning", "data/held_out_error"} <= run.metrics()[0].keys()
+    assert run.policy()(frames[0]) in (0, 1, 2)
