@@ -19,12 +19,13 @@ def serve(recipe: str, precision: str, cores: int, fused: bool) -> None:
     """Take a turn for each line of input, with the code of the checkout that it runs in."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     sys.path[:0] = [".", "benchmarks"]
-    from updates import make_learner, random_batch
+    from updates import Placement, make_learner, random_batch
 
-    from dreamer.system.devices import choose_placement, configure_process
-
-    configure_process(1 if fused else cores)  # As in training, where a worker has the other core.
-    learner = make_learner(recipe, choose_placement("cpu", precision))
+    devices = sys.modules[Placement.__module__]  # Wherever that checkout keeps it.
+    devices.configure_process(
+        1 if fused else cores
+    )  # As in training, where a worker has the other core.
+    learner = make_learner(recipe, devices.choose_placement("cpu", precision))
     if fused:
         from dreamer.learning.execution import Fused
 

@@ -19,6 +19,7 @@ prefill:
 replay:
   capacity: 1_000_000    # rows; only those in use take memory
   online: true           # train on each new window once before sampling uniformly
+  recency: 1             # the oldest share s of the rows gets s^recency of the draws; 1 is uniform
 
 model:
   layer: {activation: silu, norm: true, init: truncated}
@@ -75,14 +76,17 @@ learner:
   imagine_from_last: true
   discount: 0.98
   return_lambda: 0.95
+  replay_lambda: null        # along replayed rows; null is return_lambda
   value_includes_arrival: false
   actor_gradient: dynamics   # discrete choices always use reinforce
   entropy: 5e-3
+  entropy_target: null       # nats per continuous action, for which the weight above is tuned
   scale_returns: true
   slow_critic_rate: 0.1      # 0 for no slow critic
   rewards:               # what the actor is paid in imagination
     task: 1              # 0 explores without the task's reward
     disagreement: 0      # of model.ensemble, over its running mean; below 0 it is a penalty
+    fading: false        # pay it only while the task pays for almost nothing
   weights:
     vector: 10
     category: 10

@@ -7,7 +7,7 @@ train_ratio: 500
 env: {action_repeat: 2, cheap_rendering: false}
 collector: {envs: 1}
 prefill: {steps: 2500, random: true, updates: 100}
-replay: {capacity: 5_000_000, online: false}
+replay: {capacity: 5_000_000, online: false, recency: 1}
 
 model:
   layer: {activation: elu, norm: false, init: glorot}
@@ -50,12 +50,14 @@ learner:
   imagine_from_last: ${per_suite:true,false}
   discount: 0.99
   return_lambda: 0.95
+  replay_lambda: null
   value_includes_arrival: true
   actor_gradient: dynamics
   entropy: 0
+  entropy_target: null
   scale_returns: false
   slow_critic_rate: 0
-  rewards: {task: 1, disagreement: 0}
+  rewards: {task: 1, disagreement: 0, fading: false}
   weights:               # a unit Gaussian's loss is half the squared error
     vector: 0.5
     category: 1

@@ -8,7 +8,7 @@ train_ratio: ${per_obs:1024,256}
 env: {action_repeat: 1, cheap_rendering: false}
 collector: {envs: 16}
 prefill: {steps: 2048, random: false, updates: 0}   # 16 streams then hold 16 x 64 windows
-replay: {capacity: 5_000_000, online: true}
+replay: {capacity: 5_000_000, online: true, recency: 1}
 
 model:
   layer: {activation: silu, norm: true, init: truncated}
@@ -51,12 +51,14 @@ learner:
   imagine_from_last: true
   discount: 0.996996996996997   # 1 - 1/333
   return_lambda: 0.95
+  replay_lambda: null
   value_includes_arrival: false
   actor_gradient: reinforce
   entropy: 3e-4
+  entropy_target: null
   scale_returns: true
   slow_critic_rate: 0.02
-  rewards: {task: 1, disagreement: 0}
+  rewards: {task: 1, disagreement: 0, fading: false}
   weights:
     vector: 1
     category: 1

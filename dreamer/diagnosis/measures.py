@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dreamer.learning.behaviour import paid
+from dreamer.learning.exploration import paid
 from dreamer.learning.objective import SATURATED
 from dreamer.maths.returns import lambda_returns
 from dreamer.models.agent import Agent
@@ -107,7 +107,8 @@ def _returns(
         """The critic has learnt whatever the actor is paid."""
         if not (config.rewards.disagreement and agent.ensemble.usual_disagreement):
             return config.rewards.task * reward
-        novelty = agent.ensemble.disagreement(state.h), agent.ensemble.usual_disagreement
+        ensemble = agent.ensemble
+        novelty = ensemble.disagreement(state.h), ensemble.usual_disagreement, ensemble.drought
         return unit * paid(config.rewards, reward / unit, *novelty)
 
     def value(state: State) -> Tensor:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dreamer.learning.window import Window
 from dreamer.maths.returns import lambda_returns
 from dreamer.models.actor import Actor
 from dreamer.models.agent import Agent
 from dreamer.models.rssm import RSSM
-from dreamer.settings.config import LearnerConfig, RewardWeights
+from dreamer.settings.config import LearnerConfig
 
 
 class Predictions(NamedTuple):
@@ -63,14 +62,6 @@ def predict(agent: Agent, frozen: Agent, config: LearnerConfig, features: Tensor
     return Predictions(reward, continuation, value, output, slow_value, disagreement)
 
 
-def paid(weights: RewardWeights, reward: Tensor, disagreement: Tensor, usual: Tensor) -> Tensor:
-    """The reward that the actor learns from.
-
-    The bonus is centred, so that it is no reason either to end an episode or to prolong it.
-    """
-    return weights.task * reward + weights.disagreement * (disagreement / usual - 1)
-
-
 def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scores:
     """Score trajectories from the predictions [K + 1, N, ...] at their states."""
     reward, continuation, value, output, slow_value, _ = predictions
@@ -100,33 +91,44 @@ def _slow_value(agent: Agent, features: Tensor) -> Tensor:
 
 
 def actor_loss(
-    config: LearnerConfig, scores: Scores, log_prob: Tensor, entropy: Tensor, scale: Tensor
+    config: LearnerConfig, scores: Scores, log_prob: Tensor, bonus: Tensor, scale: Tensor
 ) -> Tensor:
-    """[N], from `log_prob` and `entropy` [H, N].
+    """[N], from `log_prob` and the entropy `bonus` [H, N].
 
     Reparameterised actions get their gradient through the returns, all others through `log_prob`.
     """
     returns, value, weight, _ = scores
     counted = slice(-len(returns), None)
-    gain = (
-        log_prob[counted] * ((returns - value) / scale).detach() + config.entropy * entropy[counted]
-    )
+    gain = log_prob[counted] * ((returns - value) / scale).detach() + bonus[counted]
     if config.actor_gradient == "dynamics":
         gain = gain + returns / scale
     return -(weight * gain).mean(0)
 
 
-def replay_returns(config: LearnerConfig, window: Window, bootstrap: Tensor) -> Tensor:
-    """Returns [T - 1, B] along real rows, bootstrapped from imagined returns [T, B]."""
-    continuation = config.discount * ~window.is_terminal[1:]
-    next_lambda = config.return_lambda * ~window.is_last[1:]
-    return lambda_returns(window.reward[1:], continuation, bootstrap[1:].detach(), next_lambda)
-
-
 def replay_value_loss(
-    agent: Agent, config: LearnerConfig, features: Tensor, returns: Tensor, is_last: Tensor
+    agent: Agent,
+    config: LearnerConfig,
+    starts: slice,
+    features: Tensor,
+    imagined_returns: Tensor,
+    reward: Tensor,
+    is_last: Tensor,
+    is_terminal: Tensor,
 ) -> Tensor:
-    """[T - 1, B]. The features keep their gradient, so this trains the world model too."""
-    features = features[:-1]
-    fit = critic_fit(agent, config, agent.critic(features), returns, _slow_value(agent, features))
-    return ~is_last[:-1] * fit
+    """[T - 1, B]: the critic's fit to returns along real rows [T, B, ...].
+
+    The rows `starts` bootstrap from their `imagined_returns` [S, B], and others from the critic.
+    The features keep their gradient, so this trains the world model too.
+    """
+    output = agent.critic(features)
+    bootstrap = agent.critic.mean(output.detach()).clone()
+    bootstrap[starts] = imagined_returns
+    mix = config.return_lambda if config.replay_lambda is None else config.replay_lambda
+    returns = lambda_returns(
+        config.rewards.task * reward[1:],
+        config.discount * ~is_terminal[1:],
+        bootstrap[1:],
+        mix * ~is_last[1:],
+    )
+    slow_value = _slow_value(agent, features[:-1])
+    return ~is_last[:-1] * critic_fit(agent, config, output[:-1], returns, slow_value)

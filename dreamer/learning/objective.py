@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from dreamer.learning import behaviour
+from dreamer.learning import behaviour, exploration
 from dreamer.learning.cloning import clone, imitation_errors
 from dreamer.learning.execution import Execution
 from dreamer.learning.window import Window, read_window
@@ -22,7 +22,6 @@ from dreamer.settings.config import LearnerConfig
 from dreamer.system.profiling import span
 
 MOMENTS_RATE = 0.002
-DISAGREEMENT_RATE = 0.02
 SATURATED = 0.99
 
 Named = dict[str, Tensor]
@@ -75,7 +74,9 @@ class Objective:
         self.predict = execution.rowwise(behaviour.predict, agent, frozen, config)
         self.imitation_errors = execution.rowwise(imitation_errors, frozen.world.rssm, agent.actor)
         self.score = execution.stage(behaviour.score, agent, config)
-        self.replay_value_loss = execution.stage(behaviour.replay_value_loss, agent, config)
+        self.replay_value_loss = execution.stage(
+            behaviour.replay_value_loss, agent, config, self.starts
+        )
 
     def noise(self, batch_size: int, generator: torch.Generator) -> Noise:
         config, latent = self.config, self.agent.world.rssm.latent
@@ -88,13 +89,13 @@ class Objective:
 
     def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
         """`batch` holds rows [B, config.window, ...]."""
-        rssm = self.agent.world.rssm
+        rssm, cloning = self.agent.world.rssm, "cloning" in batch
         window, statistics = self._standardised(read_window(rssm, batch, self.config))
         with span("observe"):
             features, posterior, losses, metrics = self._observe(window, noise)
         with span("imagine"):
-            losses |= self._imagine(window, features, noise, statistics, metrics)
-            if "cloning" in batch:
+            losses |= self._imagine(window, features, noise, cloning, statistics, metrics)
+            if cloning:
                 states = (features, posterior)
                 losses |= self._held_to_logs(batch, window, states, losses["actor"], metrics)
         means = {name: loss.mean() for name, loss in losses.items()}
@@ -129,25 +130,46 @@ class Objective:
         return features, posterior, losses, metrics
 
     def _imagine(
-        self, window: Window, features: Tensor, noise: Noise, statistics: Named, metrics: Named
+        self,
+        window: Window,
+        features: Tensor,
+        noise: Noise,
+        cloning: bool,
+        statistics: Named,
+        metrics: Named,
     ) -> Named:
-        """The actor's and the critic's losses. Adds to `statistics` and `metrics`."""
+        """The actor's and the critic's losses. Adds to `statistics` and `metrics`.
+
+        A tuned entropy and a fading bonus would pull against `cloning`, so they then rest.
+        """
         agent, config, by_window = self.agent, self.config, (-1, features.shape[1])
         start = features[self.starts].detach().flatten(0, 1)
         imagined, action, log_prob, entropy = self.imagine(
             start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))
         )
-        scores = self._score(start, imagined, statistics)
+        scores = self._score(window, start, imagined, cloning, statistics)
         returns = scores.returns.detach()
         scale = torch.ones_like(returns[0, 0])
         if config.scale_returns:
             low_high = updated_return_range(agent.return_range, self.gather(returns))
             statistics["return_range"], scale = low_high, return_scale(low_high)
-        actor_loss = behaviour.actor_loss(config, scores, log_prob, entropy, scale)
+        bonus = config.entropy * entropy
+        if config.entropy_target is not None and not cloning:
+            statistics["entropy_gain"] = exploration.updated_entropy_gain(
+                agent.entropy_gain,
+                self.gather(entropy.detach()).mean(),
+                agent.actor,
+                config.entropy_target,
+            )
+            bonus = agent.entropy_gain.exp() * bonus
+            metrics["actor/entropy_weight"] = agent.entropy_gain.exp() * config.entropy
+        actor_loss = behaviour.actor_loss(config, scores, log_prob, bonus, scale)
         losses = {"actor": actor_loss.view(by_window), "critic": scores.critic_loss.view(by_window)}
         if config.weights.replay_value:
-            targets = behaviour.replay_returns(config, window, returns[0].view(by_window))
-            losses["replay_value"] = self.replay_value_loss(features, targets, window.is_last)
+            losses["replay_value"] = self.replay_value_loss(
+                *(features, returns[0].view(by_window)),
+                *(window.reward, window.is_last, window.is_terminal),
+            )
         metrics |= {
             "actor/entropy": entropy.detach().mean(),
             "actor/saturation": (action.abs() > SATURATED).float().mean(),
@@ -182,18 +204,25 @@ class Objective:
             "cloning": balance.clamp(min=1) * weight * torch.where(guarded, worth, 1) * loss,
         }
 
-    def _score(self, start: Tensor, imagined: Tensor, statistics: Named) -> behaviour.Scores:
+    def _score(
+        self, window: Window, start: Tensor, imagined: Tensor, cloning: bool, statistics: Named
+    ) -> behaviour.Scores:
         """Score the features [H, N, F] that were imagined from `start` [N, F]."""
         # With `value_includes_arrival` the start enters no loss.
         if not self.config.value_includes_arrival:
             imagined = torch.cat([start[None], imagined])
         per_row = self.predict(imagined.flatten(0, 1))
         if (weights := self.config.rewards).disagreement:
-            old = self.agent.ensemble.usual_disagreement
-            now = self.gather(per_row.disagreement.detach()).mean()
-            usual = torch.where(old > 0, old.lerp(now, DISAGREEMENT_RATE), now)
+            ensemble, gather = self.agent.ensemble, self.gather
+            usual = exploration.updated_usual(
+                ensemble.usual_disagreement, gather(per_row.disagreement.detach())
+            )
+            drought = exploration.updated_drought(
+                ensemble.drought, gather(window.reward), gather(window.is_first)
+            ) * (not cloning)
             statistics["terms.ensemble.usual_disagreement"] = usual
-            reward = behaviour.paid(weights, per_row.reward, per_row.disagreement, usual)
+            statistics["terms.ensemble.drought"] = drought
+            reward = exploration.paid(weights, per_row.reward, per_row.disagreement, usual, drought)
             per_row = per_row._replace(reward=reward)
         return self.score(per_row._make(x.unflatten(0, imagined.shape[:2]) for x in per_row))
 

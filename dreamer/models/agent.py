@@ -41,6 +41,7 @@ class Agent(nn.Module):
     """A world model with the terms that train it, and an actor and a critic that learn in it."""
 
     return_range: Tensor  # [2]: moving 5th and 95th percentiles of imagined returns
+    entropy_gain: Tensor  # The logarithm of the tuned entropy weight over the configured one.
 
     def __init__(
         self, config: ModelConfig, learner: LearnerConfig, spaces: Spaces, device: torch.device
@@ -56,6 +57,7 @@ class Agent(nn.Module):
             self.terms = build_terms(config, learner, self.world)
             self.user_terms = build_user_terms(learner.terms, self.world, spaces)
             self.register_buffer("return_range", torch.zeros(2))
+            self.register_buffer("entropy_gain", torch.zeros(()))
         # Which choices are legal is predicted like any other discrete observation.
         self.loss_weights = dataclasses.asdict(learner.weights) | {"mask": learner.weights.category}
         self.loss_weights["cloning"] = 1.0  # Its weight comes with each window.

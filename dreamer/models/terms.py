@@ -85,6 +85,7 @@ class Ensemble(Term):
     """
 
     usual_disagreement: Tensor  # Its running mean in imagination; 0 before the first update.
+    drought: Tensor  # The running share of replayed steps for which the task paid nothing.
 
     def __init__(self, weight: float, config: ModelConfig, rssm: RSSM) -> None:
         super().__init__(ensemble=weight)
@@ -94,6 +95,7 @@ class Ensemble(Term):
             for _ in range(config.ensemble.members)
         )
         self.register_buffer("usual_disagreement", torch.zeros(()))
+        self.register_buffer("drought", torch.ones(()))
 
     def forward(self, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
         h = world.rssm.split(steps.features.detach()).h

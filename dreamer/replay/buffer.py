@@ -27,10 +27,11 @@ class ReplayBuffer:
         online: bool = False,
         seed: int = 0,
         cap_rewards: bool = False,
+        recency: float = 1,
     ) -> None:
         self.cap = RewardCap() if cap_rewards else None
         self.storage = storage
-        self.sampler = SliceSampler(storage, window, online, seed)
+        self.sampler = SliceSampler(storage, window, online, seed, recency)
         self._saved = np.zeros(storage.streams, np.int64)
         self._unsaved_latents = np.zeros(storage.streams * storage.length, bool)
 

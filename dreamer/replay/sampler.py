@@ -9,14 +9,18 @@ from dreamer.replay.storage import RowIndex, Storage
 
 
 class SliceSampler:
-    """Draws windows of `length` rows uniformly, at a cost that depends only on the stream count.
+    """Draws windows of `length` rows, at a cost that depends only on the stream count.
 
+    The oldest share s of a stream gets s ** `recency` of its draws, so 1 is uniform.
     A window lies within one stream and never crosses its cursor, but it may span episodes.
     With `online`, each stream's new rows also queue up as back-to-back windows, which go first.
     """
 
-    def __init__(self, storage: Storage, length: int, online: bool, seed: int) -> None:
+    def __init__(
+        self, storage: Storage, length: int, online: bool, seed: int, recency: float = 1
+    ) -> None:
         self.storage, self.length, self.online = storage, length, online
+        self._recency = recency
         self._random = np.random.default_rng(seed)
         self._queue: deque[tuple[int, int]] = deque(
             maxlen=storage.streams * storage.length // length
@@ -44,7 +48,11 @@ class SliceSampler:
             raise ValueError(f"No stream holds a window of {self.length} rows yet.")
         picks = self._random.integers(ends[-1], size=count)
         streams = ends.searchsorted(picks, side="right")
-        starts = self.storage.oldest[streams] + picks - (ends - windows)[streams]
+        offsets = picks - (ends - windows)[streams]
+        if self._recency != 1:
+            shares = self._random.random(count) ** (1 / self._recency)
+            offsets = (shares * windows[streams]).astype(np.int64).clip(max=windows[streams] - 1)
+        starts = self.storage.oldest[streams] + offsets
         queued = 0
         while self._queue and queued < count:
             stream, start = self._queue.popleft()

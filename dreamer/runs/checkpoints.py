@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor
 
 from dreamer.errors import DreamerError, explain, suggest, user_path
@@ -61,7 +62,8 @@ class Checkpoint(NamedTuple):
         )
 
     def tensors(self) -> dict[str, Tensor]:
-        return dict(upgrade({"tensors": read_tensors(self.path / TENSORS)})["tensors"])
+        tensors = upgrade({"tensors": read_tensors(self.path / TENSORS)})["tensors"]
+        return {key: torch.as_tensor(value) for key, value in tensors.items()}
 
 
 class Checkpoints:

@@ -162,6 +162,7 @@ class LossWeights:
 class RewardWeights:
     task: NonNegative
     disagreement: float
+    fading: bool
 
 
 @dataclass(frozen=True)
@@ -194,9 +195,11 @@ class LearnerConfig:
     imagine_from_last: bool
     discount: Fraction
     return_lambda: Fraction
+    replay_lambda: Fraction | None
     value_includes_arrival: bool
     actor_gradient: Literal["dynamics", "reinforce"]
     entropy: NonNegative
+    entropy_target: float | None
     scale_returns: bool
     slow_critic_rate: Fraction
     rewards: RewardWeights
@@ -245,6 +248,7 @@ class PrefillConfig:
 class ReplayConfig:
     capacity: Count
     online: bool
+    recency: Annotated[float, Range(1)]
     storage: Literal["memory", "disk"]
 
 

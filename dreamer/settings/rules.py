@@ -121,14 +121,7 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             "set learner.rewards.disagreement=1.",
         ),
         (
-            learner.weights.replay_value
-            and (
-                learner.imagine_every > 1
-                or not learner.imagine_from_last
-                or learner.value_includes_arrival
-            ),
-            "learner.weights.replay_value needs a return from every row: set "
-            "learner.imagine_every=1, "
-            "learner.imagine_from_last=true and learner.value_includes_arrival=false.",
+            learner.weights.replay_value and learner.value_includes_arrival,
+            "learner.weights.replay_value needs learner.value_includes_arrival=false.",
         ),
     ]

@@ -28,6 +28,10 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.ensemble.members": 0,
     "model.ensemble.width": 48,
     "learner.weights.ensemble": 0.1,
+    "learner.entropy_target": None,
+    "learner.replay_lambda": None,
+    "replay.recency": 1.0,
+    "learner.rewards.fading": False,
     "learner.rewards.task": 1.0,
     "learner.rewards.disagreement": 0.0,
     "env.factory": None,
@@ -42,6 +46,7 @@ ADDED_STATE: dict[str, Any] = {
     "spaces.masked": False,
     "spaces.mask_keys": [],
 }
+ADDED_TENSORS = {"agent.entropy_gain": 0.0}  # Scalars.
 # How a tensor's name began, and how it begins now. An old beginning must never be used again.
 RENAMED_TENSORS = {
     "agent.encoder.": "agent.world.encoder.",
@@ -59,7 +64,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     Settings composed from an old recipe file are a `config` too.
     """
     parts = {
-        name: {_renamed(key): tensor for key, tensor in part.items()}
+        name: ADDED_TENSORS | {_renamed(key): tensor for key, tensor in part.items()}
         if name == "tensors"
         else copy.deepcopy(part)
         for name, part in stored.items()

@@ -157,7 +157,9 @@ def _make_replay(plan: Plan) -> ReplayBuffer:
     config, storage = plan.config, plan.replay.allocate(plan.path)
     seed = config.seed + (plan.ranks.index << 32)
     return ReplayBuffer(
-        storage, config.learner.window, config.replay.online, seed, config.learner.scale_rewards
+        *(storage, config.learner.window, config.replay.online, seed),
+        cap_rewards=config.learner.scale_rewards,
+        recency=config.replay.recency,
     )
 
 

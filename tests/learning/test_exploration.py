@@ -2,12 +2,20 @@
 
 import pytest
 import torch
-from support import RECIPES, assert_learns_like, awaken, make_learner, random_batch, small_config
+from support import (
+    FOR_HARD_TASKS,
+    RECIPES,
+    assert_learns_like,
+    awaken,
+    make_learner,
+    random_batch,
+    small_config,
+)
 from torch.testing import assert_close
 
 from dreamer.errors import DreamerError
-from dreamer.learning.behaviour import paid
 from dreamer.learning.execution import Fused
+from dreamer.learning.exploration import paid, updated_drought
 from dreamer.models.terms import Steps
 from dreamer.settings.config import RewardWeights
 
@@ -21,8 +29,35 @@ def test_disagreement_is_the_spread_of_the_members_and_is_paid_about_its_mean():
         member[1].bias.data.fill_(guess)
     # Four variables, each with variance (4 + 1 + 9) / 3.
     assert ensemble.disagreement(torch.ones(1, 16)).item() == pytest.approx((4 * 14 / 3) ** 0.5)
-    reward = paid(RewardWeights(0.5, 2), *torch.tensor([[4.0, 4], [1, 3], [2, 2]]))
-    assert reward.tolist() == [1, 3]
+    arguments = (*torch.tensor([[4.0, 4], [1, 3], [2, 2]]), torch.tensor(0.5))
+    assert paid(RewardWeights(0.5, 2, False), *arguments).tolist() == [1, 3]
+    assert paid(RewardWeights(0.5, 2, True), *arguments).tolist() == [2 - 1 / 64, 2 + 1 / 64]
+    assert paid(RewardWeights(0, 2, True), *arguments).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "share"),
+    [
+        ([0, 0, 0, 1], 0.75),  # A rare prize.
+        ([-1, -1, -1, 0], 0.75),  # A cost for each step short of the goal.
+        ([1, 1, 1, 1], 0),  # Pay for staying alive.
+        ([-4, -3, -2, -1], 0.25),  # A distance, which leads the way by itself.
+    ],
+)
+def test_a_drought_is_a_run_of_equal_and_lowest_rewards(rewards, share):
+    reward, is_first = torch.tensor([0.0, *rewards]), torch.arange(5) == 0
+    assert updated_drought(torch.tensor(0.0), reward, is_first) == pytest.approx(0.02 * share)
+
+
+def test_the_entropy_settles_at_its_target():
+    target = -1.0
+    learner = awaken(make_learner(f"learner.entropy_target={target}", "learner.entropy=0.05"))
+    learner.optimisers["model"].lr = learner.optimisers["critic"].lr = 0
+    learner.optimisers["actor"].lr = 5e-3
+    learner.execute_with(Fused(1))
+    batch = random_batch(learner)
+    seen = [learner.update(batch, learner.noise(n)).metrics["actor/entropy"] for n in range(700)]
+    assert torch.stack(seen[-300:]).mean() / 3 == pytest.approx(target, abs=0.15)
 
 
 def test_the_members_learn_the_posterior_mean_and_disagree_away_from_the_data():
@@ -51,6 +86,12 @@ def test_the_kernels_agree_and_the_ensemble_trains_nothing_else(recipe):
     assert {name.partition(".members")[0] for name in reached} == {"terms.ensemble"}
 
 
+def test_the_kernels_agree_with_the_values_for_hard_tasks():
+    fused, plain = (awaken(make_learner(*FOR_HARD_TASKS)) for _ in range(2))
+    fused.execute_with(Fused(1))
+    assert_learns_like(fused, plain)
+
+
 def test_without_the_tasks_reward_the_actor_follows_only_the_ensemble():
     def actor_gradient(change):
         learner = awaken(make_learner(*EXPLORING, "learner.rewards.task=0"))
@@ -61,6 +102,13 @@ def test_without_the_tasks_reward_the_actor_follows_only_the_ensemble():
     usual = actor_gradient(lambda agent: agent.world.decoder.vector[0])
     assert torch.equal(actor_gradient(lambda agent: agent.world.reward_head[1]), usual)
     assert not torch.equal(actor_gradient(lambda agent: agent.ensemble.members[0][1]), usual)
+
+
+def test_cloning_rests_the_tuned_entropy_and_the_fading_bonus():
+    learner = make_learner(*FOR_HARD_TASKS)
+    batch = random_batch(learner)
+    learner.update(batch | {"cloning": torch.ones_like(batch["reward"])}, learner.noise(0))
+    assert learner.agent.entropy_gain == learner.agent.ensemble.drought == 0
 
 
 def test_a_reward_that_cannot_be_paid_is_refused():

@@ -4,11 +4,22 @@ The restatement's numbers are those of configs/recipe/fast.yaml and docs/recipes
 It takes only widths from the weights, which it reads by their stored names.
 """
 
+import math
+
 import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from support import CHOICE, CPU, MIXED_SPACES, SMALL_MODEL, STATE_SPACES, VECTOR, random_batch
+from support import (
+    CHOICE,
+    CPU,
+    FOR_HARD_TASKS,
+    MIXED_SPACES,
+    SMALL_MODEL,
+    STATE_SPACES,
+    VECTOR,
+    random_batch,
+)
 
 from dreamer.learning.learner import Learner
 from dreamer.spaces import Spaces
@@ -17,9 +28,11 @@ from dreamer.training.run_settings import load_config
 
 WEIGHTS = {"vector": 10, "category": 10, "image": 3, "reward": 10, "continuation": 10}
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1}
-DISCOUNT, LAMBDA, ENTROPY, VALUE_UNIT, CLIP, SLOW_RATE = 0.98, 0.95, 0.005, 20, 20, 0.1
+WEIGHTS |= {"replay_value": 2, "ensemble": 0.1}
+LAMBDA, ENTROPY, VALUE_UNIT, CLIP, SLOW_RATE = 0.95, 0.005, 20, 20, 0.1
+REPLAY_LAMBDA, ENTROPY_TARGET, BONUS = 0.7, -0.6, 0.3
 # What each optimiser moves.
-PARTS = {"model": ("world",)}
+PARTS = {"model": ("world", "terms")}
 PARTS |= {"actor": ("actor",), "critic": ("critic",)}
 
 
@@ -28,6 +41,8 @@ class Networks:
 
     def __init__(self, tensors, spaces):
         self.w, self.spaces = tensors, spaces
+        self.hard = "terms.ensemble.drought" in tensors  # With the values for hard tasks.
+        self.discount = 0.99 if self.hard else 0.98
 
     def linear(self, name, x):
         return x @ self.w[f"{name}.weight"].T + self.w[f"{name}.bias"]
@@ -123,6 +138,10 @@ class Networks:
             log_prob, entropy = choice.log_prob(parts[-1]), entropy + choice.entropy()
         return torch.cat(parts, -1), log_prob, entropy
 
+    def guesses(self, h):
+        """[3, ..., Z]"""
+        return torch.stack([self.head(f"terms.ensemble.members.{i}", h, 1) for i in range(3)])
+
     def value(self, name, state):
         return VALUE_UNIT * self.head(name, state, 2)[..., 0]
 
@@ -158,6 +177,9 @@ def observe(net, batch, noise, reward_unit):
             "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=1),
             "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=1),
         }
+        if net.hard:
+            errors = net.guesses(h.detach()) - posterior.loc.detach()
+            losses["ensemble"] = keep[:, 0] * errors.square().sum((0, -1))
         steps.append(net.reconstruction(state, targets) | losses)
         kls.append(D.kl_divergence(posterior, prior).sum(-1))
         states.append(state)
@@ -165,8 +187,8 @@ def observe(net, batch, noise, reward_unit):
     return losses, torch.stack(kls), torch.stack(states)
 
 
-def imagine(net, starts, noise):
-    """Losses [S, B] of rollouts from `starts` [S, B, F], the new return range, and metrics."""
+def imagine(net, starts, noise, drought):
+    """Losses [S, B] from `starts` [S, B, F], their returns, statistics and metrics."""
     states, decisions = [starts.flatten(0, 1)], []
     size = noise.prior.shape[-1]
     for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
@@ -176,8 +198,19 @@ def imagine(net, starts, noise):
         states.append(torch.cat([h, prior.loc + prior.scale * prior_noise.flatten(0, 1)], -1))
     horizon = len(decisions)
     reward = [net.head("world.reward_head", state, 2)[:, 0] for state in states]
+    statistics = {}
+    if net.hard:
+        spread = net.guesses(torch.stack(states)[..., :-size]).var(0, correction=0).sum(-1).sqrt()
+        usual, mean = net.w["terms.ensemble.usual_disagreement"], spread.detach().mean()
+        usual = 0.98 * usual + 0.02 * mean if usual else mean
+        statistics |= {
+            "terms.ensemble.usual_disagreement": usual,
+            "terms.ensemble.drought": drought,
+        }
+        reward = torch.stack(reward) + BONUS * drought**6 * (spread / usual - 1)
     goes_on = [
-        DISCOUNT * net.head("world.continuation_head", state, 1)[:, 0].sigmoid() for state in states
+        net.discount * net.head("world.continuation_head", state, 1)[:, 0].sigmoid()
+        for state in states
     ]
     value = [net.value("critic", state) for state in states]
     returns = [None] * horizon + [value[horizon]]
@@ -188,11 +221,12 @@ def imagine(net, starts, noise):
     low_high = 0.99 * net.w["return_range"] + 0.01 * seen.quantile(seen.new_tensor([0.05, 0.95]))
     scale = (low_high[1] - low_high[0]).clamp(min=1)
 
-    actor, critic, weight = 0, 0, 1
+    actor, critic, weight, gain = 0, 0, 1, net.w["entropy_gain"]
+    alpha = ENTROPY * gain.exp() if net.hard else ENTROPY
     for i, (_, log_prob, entropy) in enumerate(decisions):
         weight = weight * goes_on[i].detach()
         advantage = (returns[i] - value[i]).detach() / scale
-        actor -= weight * (returns[i] / scale + log_prob * advantage + ENTROPY * entropy) / horizon
+        actor -= weight * (returns[i] / scale + log_prob * advantage + alpha * entropy) / horizon
         for target in (returns[i], net.value("slow_critic", states[i])):
             critic += weight * ((value[i] - target.detach()) / VALUE_UNIT) ** 2 / horizon
     metrics = {
@@ -202,7 +236,34 @@ def imagine(net, starts, noise):
         "critic/return_scale": scale,
     }
     losses = {"actor": actor.view(starts.shape[:2]), "critic": critic.view(starts.shape[:2])}
-    return losses, low_high, metrics
+    statistics["return_range"] = low_high
+    if net.hard:
+        values, choices = net.spaces.continuous_actions, len(net.spaces.action_classes)
+        wanted = (
+            ENTROPY_TARGET * values + 0.4 * math.log(3) * choices
+        )  # The one choice is of three.
+        step = ((wanted - metrics["actor/entropy"]) / (values + choices)).clamp(-1, 1)
+        statistics["entropy_gain"] = (gain + 0.01 * step).clamp(max=0 if choices else 4)
+        metrics["actor/entropy_weight"] = alpha
+    return losses, seen[0].view(starts.shape[:2]), statistics, metrics
+
+
+def replay_value(net, batch, states, imagined_returns, reward_unit):
+    """[T - 1, B]. Row t of `states` is row t + 1 of `batch`."""
+    value, steps = net.value("critic", states), len(states)
+    bootstrap = dict(enumerate(value.detach()))
+    bootstrap |= dict(zip(range(steps - 1, -1, -2), imagined_returns.flip(0), strict=True))
+    last = batch["is_last"].clone()
+    last[:, :-1] |= batch["is_first"][:, 1:]
+    target, losses = bootstrap[steps - 1], []
+    for t in reversed(range(steps - 1)):
+        mix = REPLAY_LAMBDA * ~last[:, t + 2]
+        future = ((1 - mix) * bootstrap[t + 1] + mix * target) * ~batch["is_terminal"][:, t + 2]
+        target = batch["reward"][:, t + 2] / reward_unit + net.discount * future
+        slow = net.value("slow_critic", states[t]).detach()
+        errors = sum(((value[t] - each) / VALUE_UNIT) ** 2 for each in (target, slow))
+        losses.insert(0, ~last[:, t + 1] * errors)
+    return torch.stack(losses)
 
 
 class Expected:
@@ -229,20 +290,26 @@ class Expected:
         world, self.kl, states = observe(net, batch, noise, reward_unit)
         # Every other row starts a rollout, the last among them.
         starts = states.detach().flip(0)[::2].flip(0)
-        behaviour, return_range, metrics = imagine(net, starts, noise)
+        earned = rewards[~batch["is_first"][:, 1:]]
+        unpaid = (earned == min(0, earned.min())).double().mean()
+        drought = 0.98 * w.get("terms.ensemble.drought", 0) + 0.02 * unpaid
+        behaviour, returns, statistics, metrics = imagine(net, starts, noise, drought)
+        if net.hard:
+            world["replay_value"] = replay_value(net, batch, states, returns, reward_unit)
 
         self.weights, self.losses = w, world | behaviour
-        self.statistics = {
+        self.statistics = statistics | {
             "world.encoder.moments": blended(w["world.encoder.moments"], vectors),
             "world.reward_moments": reward_moments,
-            "return_range": return_range,
         }
         size, by_window = batch["h"].shape[-1], states.transpose(0, 1)
         self.latents = {"h": by_window[..., :size], "z": by_window[..., size:]}
-        terms = {name: WEIGHTS[name] * loss.mean() for name, loss in self.losses.items()}
+        weights = WEIGHTS | ({"vector": 6} if net.hard else {})
+        terms = {name: weights[name] * loss.mean() for name, loss in self.losses.items()}
         self.metrics = metrics | {"loss/total": sum(terms.values()), "model/kl": self.kl.mean()}
         self.metrics |= {f"loss/{name}": loss.mean() for name, loss in self.losses.items()}
-        # Each optimiser follows its own losses alone.
+        # Each optimiser follows its own losses alone, but two share the replayed values.
+        terms["critic"] = terms["critic"] + terms.get("replay_value", 0)
         terms["model"], self.gradients = sum(terms[name] for name in world), {}
         for optimiser, parts in PARTS.items():
             own = [name for part in parts for name in names if name.startswith(f"{part}.")]
@@ -273,6 +340,11 @@ CASES = {
     "default": (STATE_SPACES, ()),
     "discrete": (Spaces((VECTOR,), (CHOICE,)), (*SMALL_MODEL, "learner.length=5")),
     "mixed": (MIXED_SPACES, (*SMALL_MODEL, "model.image.channels=5")),
+    "hard": (STATE_SPACES, FOR_HARD_TASKS),
+    "hard, discrete": (
+        Spaces((VECTOR,), (CHOICE,)),
+        (*FOR_HARD_TASKS, *SMALL_MODEL, "learner.length=5"),
+    ),
 }
 
 
@@ -305,6 +377,8 @@ def age(learner):
     for key in ("agent.world.encoder.moments", "agent.world.reward_moments"):
         state[key].copy_(torch.tensor([[0.5], [6.0], [1000.0]]))
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
+    state["agent.entropy_gain"].fill_(1.5)
+    state.get("agent.terms.ensemble.drought", torch.zeros(())).fill_(0.9)
 
 
 @pytest.mark.parametrize("late", [False, True])

@@ -61,6 +61,14 @@ def test_windows_are_uniform_over_streams_of_unequal_length():
     assert list(counts.values()) == pytest.approx([5000] * 9, rel=0.06)
 
 
+def test_recency_favours_the_newest_windows_by_its_power():
+    buffer = make_buffer(recency=2)
+    append(buffer, 0, 17)  # Wrapped, with seven windows.
+    counts = collections.Counter(buffer.sample(98_000)[0]["label"][:, 0].tolist())
+    expected = [2000 * (2 * age + 1) for age in range(7)]
+    assert [counts[label] for label in sorted(counts)] == pytest.approx(expected, rel=0.06)
+
+
 def test_windows_span_episodes_shorter_than_themselves():
     buffer = ReplayBuffer(Storage({"is_first": Column((), torch.bool)}, 1, 20), 6)
     buffer.append(
