@@ -1,63 +1,16 @@
 """State and pictures together, several cameras, and sizes other than 64 by 64."""
 
-import imageio_ffmpeg
-import numpy as np
-import onnxruntime
 import pytest
-from support import require_gl, small_config, toy, train_here
+from support import TESTS, python, require_gl, small_config, toy
 
-import dreamer
-from dreamer.api.policy import load_controller
 from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
-from dreamer.export import export_onnx
-from dreamer.runs.checkpoints import load_newest
-
-ROBOT = ("env=cartpole", "env.obs=both", "env.camera=[1,0]", "env.image_size=[32,48]")
 
 
-@pytest.mark.parametrize("wrappers", ["[]", "[gymnasium:Wrapper]"])
-def test_each_key_holds_what_dm_control_itself_gives(wrappers):
+def test_state_and_two_cameras_are_dm_controls_own_and_resume_report_and_export(tmp_path):
     require_gl()
-    config = small_config(*ROBOT, "env.cheap_rendering=false", f"env.wrappers={wrappers}")
-    ours = make_environment(config.env, 3)
-    ours.reset()
-    seen = ours.step(np.ones(1)).observation
-    ours.close()
-
-    from dm_control import suite
-
-    theirs = suite.load("cartpole", config.env.task, task_kwargs={"random": 3})
-    theirs.reset()
-    expected = [theirs.step(np.ones(1)) for _ in range(2)][-1].observation
-    expected |= {f"image_{n}": theirs.physics.render(32, 48, n) for n in (1, 0)}
-    theirs.physics.free()
-    np.testing.assert_equal(dict(seen), dict(expected))
-    assert ours.spaces.image_shape == (32, 48, 6)
-
-
-def test_such_a_run_resumes_reports_and_exports(tmp_path):
-    require_gl()
-    settings = (*ROBOT, "collector=inline", "log.report_every_frames=1000")
-    train_here(tmp_path, *settings, "frames=200")
-    status = [row for row in train_here(tmp_path, *settings, "frames=320") if "loss/image" in row]
-    assert status[-1]["replay/rows"] > 160
-    assert "loss/vector" in status[-1]
-    video = imageio_ffmpeg.read_frames(str(max((tmp_path / "videos").glob("*.mp4"))))
-    # Doubled: four windows of two cameras across; truth, prediction and error down.
-    assert next(video)["size"] == (2 * 8 * 48, 2 * 3 * 32)
-    video.close()
-
-    checkpoint = load_newest(tmp_path)
-    model, inputs = export_onnx(load_controller(checkpoint), checkpoint.spaces, 2)
-    env = make_environment(checkpoint.config.env, 0)
-    seen = env.reset()
-    env.close()
-    inputs |= {f"observation.{key}": value[None] for key, value in seen.items()}
-    action = onnxruntime.InferenceSession(model).run(None, inputs)[0]
-    np.testing.assert_allclose(action[0], dreamer.load_policy(tmp_path)(seen), rtol=1e-3)
-    with pytest.raises(DreamerError, match=r"env\.image_size"):
-        train_here(tmp_path, *settings, "env.image_size=32")
+    result = python(TESTS / "camera_checks.py", tmp_path / "run")
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(

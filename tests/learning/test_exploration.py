@@ -107,7 +107,8 @@ def test_without_the_tasks_reward_the_actor_follows_only_the_ensemble():
 def test_cloning_rests_the_tuned_entropy_and_the_fading_bonus():
     learner = make_learner(*FOR_HARD_TASKS)
     batch = random_batch(learner)
-    learner.update(batch | {"cloning": torch.ones_like(batch["reward"])}, learner.noise(0))
+    batch |= {"cloning": torch.ones_like(batch["reward"]), "guarded": batch["is_first"]}
+    learner.update(batch, learner.noise(0))
     assert learner.agent.entropy_gain == learner.agent.ensemble.drought == 0
 
 

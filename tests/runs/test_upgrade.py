@@ -90,9 +90,10 @@ def test_a_later_key_gets_the_old_behaviour_and_not_its_default(stored):
 
 def test_upgrading_renames_tensors_and_leaves_the_present_alone(monkeypatch):
     monkeypatch.setattr(upgrade, "RENAMED_TENSORS", {"a.b.": "a.c.b."})
+    monkeypatch.setattr(upgrade, "ADDED_TENSORS", {"new": 3, "a.bb.w": 0})
     config = dataclasses.asdict(load_config())
     today = upgrade.upgrade({"config": config, "tensors": {"a.b.w": 1, "a.bb.w": 2}})
-    assert today == {"config": config, "tensors": {"a.c.b.w": 1, "a.bb.w": 2}}
+    assert today == {"config": config, "tensors": {"a.c.b.w": 1, "a.bb.w": 2, "new": 3}}
     assert upgrade.upgrade(today) == today
 
 
