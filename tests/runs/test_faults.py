@@ -40,10 +40,11 @@ def sabotaged(run_dir, fault, *overrides):
     )
 
 
-def assert_stops_and_saves(process, run_dir, number):
+def assert_stops_and_saves(process, run_dir, number, repeated=False):
     children = process.children(recursive=True)
     process.send_signal(number)
-    assert process.wait(PATIENCE) == 128 + number
+    # A repeat may come after the save, when the exiting interpreter has dropped its handlers.
+    assert process.wait(PATIENCE) in (128 + number, *[-number] * repeated)
     assert "Traceback" not in process.log.read_text()
     wait_for(lambda: not any(map(alive, children)), seconds=10)
     assert assert_stored_rows_are_whole(run_dir) >= latest(run_dir, "steps") > 0
@@ -59,7 +60,7 @@ def test_a_signal_in_prefill_saves_though_it_comes_twice_and_a_second_trainer_is
         assert (run_dir / "config.yaml").read_text() == config
         process.terminate()
         time.sleep(0.05)
-        assert_stops_and_saves(process, run_dir, signal.SIGTERM)
+        assert_stops_and_saves(process, run_dir, signal.SIGTERM, repeated=True)
 
 
 def test_a_run_under_nohup_outlives_a_hangup_a_suspension_and_its_reader(tmp_path):
