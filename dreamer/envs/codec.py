@@ -7,7 +7,7 @@ import numpy as np
 
 from dreamer.envs.pictures import Picture
 from dreamer.errors import DreamerError
-from dreamer.spaces import FAR, Field, KeyPath, Spaces
+from dreamer.spaces import FAR, READ_KINDS, Field, KeyPath, Spaces
 
 
 class SpaceError(DreamerError):
@@ -26,14 +26,11 @@ class Codec:
 
     def __init__(self, spaces: Spaces) -> None:
         self.spaces = spaces
-        self._observed: list[tuple[Field, slice, Picture | None]] = []
-        for kind in ("vector", "category", "image"):
-            start = 0
-            for field in spaces.observed(kind):
-                picture = Picture(field) if kind == "image" else None
-                width = field.channels if picture else field.size
-                self._observed.append((field, slice(start, start + width), picture))
-                start += width
+        self._observed = [
+            (field, spaces.columns(field), Picture(field) if kind == "image" else None)
+            for kind in READ_KINDS
+            for field in spaces.observed(kind)
+        ]
         fields = spaces.acted("vector") + spaces.acted("category")
         self._acted = [(field, np.array(field.low), np.array(field.high)) for field in fields]
         self._mask_fields = spaces.mask_fields
