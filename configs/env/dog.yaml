@@ -1,0 +1,2 @@
+domain: dog
+task: stand
