@@ -34,7 +34,8 @@ class Execution(Protocol):
     def differentiation(self, optimisers: Sequence[Optimiser]) -> Callable[[Tensor], None]:
         """A function that leaves a loss's gradient in `optimisers`."""
 
-    def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]: ...
+    def optimiser_step(self, optimiser: Optimiser, dtype: torch.dtype) -> Callable[[Tensor], None]:
+        """`dtype` is the least precision in which it may multiply matrices."""
 
 
 class Plain:
@@ -69,7 +70,7 @@ class Plain:
 
         return differentiate
 
-    def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
+    def optimiser_step(self, optimiser: Optimiser, dtype: torch.dtype) -> Callable[[Tensor], None]:
         return optimiser.step
 
 
@@ -105,8 +106,8 @@ class Fused:
 
         return differentiate
 
-    def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
-        return FusedStep(optimiser, self._threads)
+    def optimiser_step(self, optimiser: Optimiser, dtype: torch.dtype) -> Callable[[Tensor], None]:
+        return FusedStep(optimiser, self._threads, dtype == torch.bfloat16)
 
 
 class Compiled(Plain):
@@ -135,5 +136,5 @@ class Compiled(Plain):
 
         return from_features_like_later_ones
 
-    def optimiser_step(self, optimiser: Optimiser) -> Callable[[Tensor], None]:
+    def optimiser_step(self, optimiser: Optimiser, dtype: torch.dtype) -> Callable[[Tensor], None]:
         return partial(optimiser.step, compiler=self._compile)

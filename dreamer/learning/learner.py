@@ -68,7 +68,10 @@ class Learner:
             self.agent, self.config, standardise, self.ranks.gather, execution
         )
         self._differentiate = execution.differentiation(list(self.optimisers.values()))
-        self._steps = [execution.optimiser_step(each) for each in self.optimisers.values()]
+        self._steps = [
+            execution.optimiser_step(each, self.placement.dtype)
+            for each in self.optimisers.values()
+        ]
         self.compiled = execution.compiled
 
     def noise(self, update: int) -> Noise:

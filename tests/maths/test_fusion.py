@@ -10,6 +10,7 @@ from torch import nn
 
 from dreamer.learning.recurrence import loop
 from dreamer.maths.distributions import OneHot, TanhNormal
+from dreamer.maths.fusion.build import kernels
 from dreamer.maths.fusion.functions import FusedFunction, FusedRecurrence
 from dreamer.maths.fusion.optimiser import FusedStep
 from dreamer.maths.optimiser import Optimiser
@@ -141,6 +142,29 @@ def test_block_diagonal_products(seed):
     assert_twins(FusedFunction(plain, [weight], 2), plain, inputs, [weight])
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_under_autocast_wide_products_round_their_operands_and_nothing_else(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    rows = rng.choice([1, 16, 33, 300])
+    width, outputs = (rng.choice([5, 16, 17, 47, 64, 131]) for _ in range(2))
+    layer, x = nn.Linear(width, outputs), torch.randn(rows, width, requires_grad=True)
+    layer.weight.grad, layer.bias.grad = map(torch.zeros_like, layer.parameters())
+    fused = FusedFunction(layer.forward, list(layer.parameters()), threads=1 + seed % 3)
+    upstream = torch.randn(rows, outputs)
+    torch.testing.assert_close(fused(x), layer(x))
+    with torch.autocast("cpu"):
+        y = fused(x)
+    y.backward(upstream)
+
+    rounds = kernels().gains_from_bfloat16() and min(width, outputs) >= 16
+    a, w, g = (t.bfloat16().float() if rounds else t for t in (x, layer.weight, upstream))
+    expected = (a @ w.T + layer.bias, g @ w, upstream.sum(0))
+    torch.testing.assert_close((y, x.grad, layer.bias.grad), expected, rtol=1e-4, atol=1e-4)
+    # A narrow remainder of the weights' gradient is not rounded.
+    torch.testing.assert_close(layer.weight.grad, g.T @ a, rtol=0, atol=0.03 * rows**0.5)
+
+
 @pytest.mark.parametrize(("steps", "rows", "threads"), [(1, 1, 1), (5, 3, 1), (9, 70, 3)])
 def test_a_recurrence_carries_values_forward_and_gradients_back(steps, rows, threads):
     torch.manual_seed(0)
@@ -202,3 +226,17 @@ def test_the_optimisers_step(rule):
         step(apply)
         torch.testing.assert_close(fused.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-7)
         torch.testing.assert_close(fused.parameters, plain.parameters, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("shape", [(33, 47), (256, 45), (129, 129), (96, 160)])
+def test_muon_takes_nearly_the_same_step_in_bfloat16(shape):
+    config = OptimiserConfig("muon", 1, 1, 1, epsilon=1e-8, clip=20, warmup=0)
+    plain, fused = (Optimiser([nn.Parameter(torch.zeros(shape))], config, 1) for _ in range(2))
+    torch.manual_seed(0)
+    # As in real gradients, one direction has most of the norm.
+    dominant = torch.randn(shape[0], 1) * torch.randn(shape[1])
+    fused.gradient.copy_(plain.gradient.copy_((dominant + torch.randn(shape)).flatten()))
+    plain.step(torch.tensor(True))
+    FusedStep(fused, threads=2, bfloat16=True)(torch.tensor(True))
+    (actual,), (expected,) = fused.parameters, plain.parameters
+    assert (actual - expected).norm() < 0.1 * expected.norm()

@@ -23,7 +23,8 @@ class Assembly:
     What one pass leaves for another goes on a tape. All else shares a little scratch memory.
     """
 
-    def __init__(self, graph: Graph, forward_nodes: int) -> None:
+    def __init__(self, graph: Graph, forward_nodes: int, bfloat16: bool) -> None:
+        self._bfloat16 = bfloat16 and kernels().gains_from_bfloat16()
         self._graph, self._lanes = graph, kernels().lanes()
         self._operations = kernels().operations().decode().split()
         forward, backward, totals = passes(graph, forward_nodes)
@@ -79,7 +80,7 @@ class Assembly:
         job.extend(
             (self._scratch_columns, self._tape_columns, steps, rows, tile, backward, threads)
         )
-        job.extend((tape.data_ptr(), table.buffer_info()[0]))
+        job.extend((self._bfloat16, tape.data_ptr(), table.buffer_info()[0]))
         kernels().run_program(ctypes.c_void_p(job.buffer_info()[0]))
 
     def _parts(self, total: Node) -> Iterator[Node]:

@@ -31,7 +31,7 @@ class _Programs:
     ) -> Program | None:
         """`rows` has each argument's shape per row, its type, and whether it wants a gradient."""
         gradients = torch.is_grad_enabled()
-        key = (gradients, structure, *rows)
+        key = (gradients, torch.is_autocast_enabled("cpu"), structure, *rows)
         if key not in self._programs:
             with torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 examples = [

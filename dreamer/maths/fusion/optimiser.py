@@ -16,11 +16,11 @@ PIECE_SIZE = 1 << 14  # Elements for one thread at a time, where any cut will do
 class _Step(ctypes.Structure):
     """As `Step` in native/optimiser.h has it."""
 
-    _fields_ = (("integers", ctypes.c_int64 * 9), ("numbers", ctypes.c_float * 6))
+    _fields_ = (("integers", ctypes.c_int64 * 10), ("numbers", ctypes.c_float * 6))
 
 
 class FusedStep:
-    def __init__(self, optimiser: Optimiser, threads: int) -> None:
+    def __init__(self, optimiser: Optimiser, threads: int, bfloat16: bool = False) -> None:
         self._optimiser = optimiser
         self._weights = [parameter.detach() for parameter in optimiser.parameters]
         self._quintics = np.array(QUINTICS, np.float32)
@@ -29,7 +29,8 @@ class FusedStep:
         self._pieces = np.array(pieces, np.int64)
         self._integers = (
             *(self._pieces.ctypes.data, len(pieces), threads, optimiser.config.rule == "laprop"),
-            *(len(QUINTICS), optimiser.gradient.data_ptr(), self._quintics.ctypes.data),
+            *(len(QUINTICS), bfloat16 and kernels().gains_from_bfloat16()),
+            *(optimiser.gradient.data_ptr(), self._quintics.ctypes.data),
             *(optimiser.momentum.data_ptr(), optimiser.square.data_ptr()),
         )
 

@@ -22,6 +22,7 @@ class Program:
     If `recurrent`, a call runs it over time, with its first result as the next first argument.
 
     Parameters' gradients bypass autograd: they are added to the `grad` that each had when traced.
+    If it is made under autocast, its products are in bfloat16 on the CPUs where that is faster.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Program:
         for i, x in enumerate(examples):
             if x.requires_grad:
                 graph.emit("write", Place(f"input {i}"), backward.of(tracer.columns(x)))
-        self._assembly = Assembly(graph, forward_nodes)
+        self._assembly = Assembly(graph, forward_nodes, torch.is_autocast_enabled("cpu"))
         self._anchor = backward.parameters[:1]  # Makes autograd call `backward`.
 
     def __call__(self, leading: torch.Size, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "pairs.h"
 #include "vectors.h"
 
 // Interleaves one half of a's lanes with the same half of b's.
@@ -71,7 +72,7 @@ struct Product {
 };
 
 // The sums stay in registers.
-template <int ROWS, int VECTORS>
+template <int ROWS, int VECTORS, bool PAIRS>
 static void multiply_rows(const Product& p, long first) {
   Vector sums[ROWS][VECTORS];
   float* c = p.c + first * p.c_row;
@@ -86,12 +87,15 @@ static void multiply_rows(const Product& p, long first) {
   for (long piece = 0; piece < p.pieces; piece++) {
     const float* a = p.a + first * a_row + piece * p.a_piece;
     if (p.a_piece) ahead = {(uintptr_t)(a + ROWS * a_row), 4 * ROWS};  // This piece's next rows.
-    for (long left = p.depth; left; left--, a += a_depth, b += b_depth) {
+    for (long turns = p.depth; turns; turns--, a += a_depth, b += b_depth) {
       __builtin_prefetch((const void*)(ahead.address += ahead.step), 0, 2);
 #pragma GCC unroll 16
       for (int i = 0; i < ROWS; i++)
 #pragma GCC unroll 2
-        for (int v = 0; v < VECTORS; v++) sums[i][v] += a[i * a_row] * load(b + v * LANES);
+        for (int v = 0; v < VECTORS; v++) {
+          Vector left = repeated(a + i * a_row), right = load(b + v * LANES);
+          sums[i][v] = PAIRS ? add_pair_products(sums[i][v], left, right) : sums[i][v] + left * right;
+        }
     }
   }
   if (p.ahead) *p.ahead = ahead;
@@ -101,7 +105,7 @@ static void multiply_rows(const Product& p, long first) {
     for (int v = 0; v < VECTORS; v++) store(c + i * p.c_row + v * LANES, sums[i][v]);
 }
 
-template <int VECTORS>
+template <int VECTORS, bool PAIRS>
 static void multiply(const Product& p) {
 #if defined(__AVX512F__) || defined(__aarch64__)
   constexpr int ROWS = 8;
@@ -109,13 +113,18 @@ static void multiply(const Product& p) {
   constexpr int ROWS = VECTORS == 1 ? 8 : 6;  // There are only 16 registers.
 #endif
   long row = 0;
-  for (; row + ROWS <= p.rows; row += ROWS) multiply_rows<ROWS, VECTORS>(p, row);
-  for (; row + 4 <= p.rows; row += 4) multiply_rows<4, VECTORS>(p, row);
-  for (; row + 2 <= p.rows; row += 2) multiply_rows<2, VECTORS>(p, row);
-  if (row < p.rows) multiply_rows<1, VECTORS>(p, row);
+  for (; row + ROWS <= p.rows; row += ROWS) multiply_rows<ROWS, VECTORS, PAIRS>(p, row);
+  for (; row + 4 <= p.rows; row += 4) multiply_rows<4, VECTORS, PAIRS>(p, row);
+  for (; row + 2 <= p.rows; row += 2) multiply_rows<2, VECTORS, PAIRS>(p, row);
+  if (row < p.rows) multiply_rows<1, VECTORS, PAIRS>(p, row);
 }
 
 // `columns` of b and c matter, at most 2 * LANES. Both have room for whole vectors.
 static void multiply(const Product& p, long columns) {
-  columns > LANES ? multiply<2>(p) : multiply<1>(p);
+  columns > LANES ? multiply<2, false>(p) : multiply<1, false>(p);
+}
+
+// The same, where a and b hold pairs along the depth.
+static void multiply_pairs(const Product& p, long columns) {
+  columns > LANES ? multiply<2, true>(p) : multiply<1, true>(p);
 }

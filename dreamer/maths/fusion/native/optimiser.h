@@ -13,7 +13,7 @@ struct Piece {
 
 struct Step {
   const Piece* pieces;
-  int64_t count, threads, laprop, iterations;
+  int64_t count, threads, laprop, iterations, bfloat16;
   const float *gradient, *quintics;  // quintics: [iterations, 3]
   float *momentum, *square;
   float new_momentum, new_square;  // 1 - beta
@@ -21,12 +21,14 @@ struct Step {
 };
 
 // c [n, n] = transpose(y) times y, for y [depth, n]. Half is computed, and half is mirrored.
-static void gram(const float* y, long depth, long n, long stride, float* c) {
+// Given `spare` memory of y's size, it multiplies in bfloat16.
+static void gram(const float* y, long depth, long n, long stride, float* c, float* spare) {
+  if (spare) pair_rows(y, stride, depth, n, spare, stride), y = spare, depth = pairs_in(depth);
   for (long left = 0; left < n; left += 2 * LANES) {
-    long below = left + 2 * LANES;
-    multiply({n - left, depth, y + left, 1, stride, y + left, stride, c + left * stride + left,
-              stride},
-             std::min(2 * LANES, n - left));
+    long below = left + 2 * LANES, columns = std::min(2 * LANES, n - left);
+    Product part = {n - left, depth, y + left, 1, stride, y + left, stride, c + left * stride + left,
+                    stride};
+    spare ? multiply_pairs(part, columns) : multiply(part, columns);
     if (below < n)
       transpose(c + below * stride + left, stride, n - below, 2 * LANES, c + left * stride + below,
                 stride);
@@ -49,17 +51,27 @@ static void orthogonalise(const Step& step, float* matrix, long rows, long colum
   for (long at = 0; at < depth * stride; at += LANES) store(y + at, load(y + at) * scale);
 
   for (const float* q = step.quintics; q < step.quintics + 3 * step.iterations; q += 3) {
-    gram(y, depth, n, stride, g);
-    gram(g, n, n, stride, p);
+    float* spare = step.bfloat16 && n >= 2 * LANES ? next : nullptr;
+    gram(y, depth, n, stride, g, spare);
+    gram(g, n, n, stride, p, spare);
     for (long i = 0; i < n; i++) {
       for (long at = i * stride; at < i * stride + n; at += LANES)
         store(p + at, q[1] * load(g + at) + q[2] * load(p + at));
       p[i * stride + i] += q[0];
     }
-    for (long left = 0; left < n; left += 2 * LANES)
-      multiply({depth, n, y, stride, 1, p + left, stride, next + left, stride},
-               std::min(2 * LANES, n - left));
-    std::swap(y, next);
+    if (spare) {  // With its pairs elsewhere, y can take the result.
+      pair_columns(y, stride, depth, n, next, stride);
+      pair_rows(p, stride, n, n, g, stride);
+    } else {
+      std::swap(y, next);
+    }
+    for (long left = 0; left < n; left += 2 * LANES) {
+      long columns = std::min(2 * LANES, n - left);
+      if (spare)
+        multiply_pairs({depth, pairs_in(n), next, stride, 1, g + left, stride, y + left, stride}, columns);
+      else
+        multiply({depth, n, next, stride, 1, p + left, stride, y + left, stride}, columns);
+    }
   }
   if (rows > columns)
     for (long i = 0; i < rows; i++) std::copy_n(y + i * stride, n, matrix + i * n);

@@ -2,6 +2,8 @@
 // while it is in the cache. Values are stored [columns, rows of the tile], so that each lane holds
 // one row, and no width, slice or group needs a special case.
 #pragma once
+#include <vector>
+
 #include "matrices.h"
 #include "threads.h"
 
@@ -58,7 +60,7 @@ struct Job {
   const Instruction* instructions;
   int64_t per_tile, totals;  // How many of each kind; the totals come last.
   int64_t scratch_columns, tape_columns;
-  int64_t steps, rows, tile, backward, threads;
+  int64_t steps, rows, tile, backward, threads, bfloat16;
   float* tape;  // [tiles, steps, tape_columns, tile]
   const Tensor* tensors;
 
@@ -66,6 +68,43 @@ struct Job {
   float* at(long tensor, long offset) const {
     return tensor < 0 ? nullptr : tensors[tensor].data + offset;
   }
+};
+
+// Narrow products gain nothing, and among them are the heads' outputs, which need the precision.
+static bool in_pairs(const Job& job, const Instruction& in) {
+  return job.bfloat16 && std::min(in.width, in.a_width) >= LANES;
+}
+
+// The weights of a job's products in pairs, in the order of use.
+class PairedWeights {
+ public:
+  explicit PairedWeights(const Job& job) {
+    for (const Instruction* in = job.instructions; in < job.instructions + job.per_tile; in++) {
+      if (!has(job, *in)) continue;
+      const long pairs = pairs_in(in->a_width), start = size;
+      size += pairs * in->width;
+      if ((long)memory.size() < size + LANES) memory.resize(size + LANES);
+      const float* from = job.at(in->tensor, in->offset);
+      if (in->a_stride == 1)
+        pair_columns(from, in->out_stride, in->width, in->a_width, &memory[start], pairs);
+      else
+        pair_rows(from, in->a_stride, in->a_width, in->width, &memory[start], in->width);
+      deepest = std::max(deepest, pairs);
+    }
+    first = memory.data();
+  }
+
+  static bool has(const Job& job, const Instruction& in) {
+    return in.operation == op_product && in_pairs(job, in) &&
+           (in.a_stride == 1 || in.out_stride == 1);
+  }
+
+  const float* first;
+  long deepest = 0;
+
+ private:
+  long size = 0;
+  static inline thread_local std::vector<float> memory;
 };
 
 // RMS normalisation or, given the result's gradient `b`, its derivative.
@@ -129,7 +168,8 @@ static void across_columns(const Instruction& in, long tile, float* out, const f
   }
 }
 
-static void run_step(const Job& job, long tile_index, long step, float* memory, long turns) {
+static void run_step(const Job& job, long tile_index, long step, float* memory, long turns,
+                     const float* paired) {
   const long tile = job.tile, first_row = tile_index * tile;
   const long rows = std::min<long>(tile, job.rows - first_row);
   float* tape = job.tape + (tile_index * job.steps + step) * job.tape_columns * tile;
@@ -170,6 +210,17 @@ static void run_step(const Job& job, long tile_index, long step, float* memory, 
         break;
       }
       case op_product:
+        if (PairedWeights::has(job, in)) {
+          const long pairs = pairs_in(in.a_width);
+          const bool by_row = in.a_stride == 1;
+          float* operand = memory + job.scratch_columns * tile;
+          pair_rows(as, tile, in.a_width, tile, operand, tile);
+          multiply_pairs({in.width, pairs, paired, by_row ? pairs : 1, by_row ? 1 : in.width, operand,
+                          tile, out, tile, job.at(in.bias, in.bias_offset), false, 1, 0, &ahead},
+                         tile);
+          paired += pairs * in.width;
+          break;
+        }
         if (!job.tape_columns && in.a_stride == 1)  // With no tape to fetch, the next weights.
           ahead = {(uintptr_t)(tensor + 8 * in.out_stride), 32};
         multiply({in.width, in.a_width, tensor, in.out_stride, in.a_stride, as, tile, out, tile,
@@ -205,10 +256,25 @@ static void run_total(const Job& job, const Instruction& in) {
   }
   constexpr long WIDE = 2 * LANES, PANEL_ROWS = 128;
   const float* b = job.tape + ~in.b * tile;
-  float *panel = scratch((PANEL_ROWS + in.a_width) * WIDE), *sums = panel + PANEL_ROWS * WIDE;
+  const bool paired = in_pairs(job, in);
+  const long pairs = tile / 2, pairs_size = paired * ((in.a_width + WIDE) * PANEL_ROWS / 2 + LANES);
+  float *panel = scratch((PANEL_ROWS + in.a_width) * WIDE + pairs_size);
+  float *sums = panel + PANEL_ROWS * WIDE, *operand = sums + in.a_width * WIDE;
   std::fill_n(panel, PANEL_ROWS * WIDE, 0.f);
   for (long p = 0; p < pages; p += PANEL_ROWS / tile) {
     long pieces = std::min(PANEL_ROWS / tile, pages - p);
+    if (paired) {
+      for (long i = 0; i < pieces; i++) {
+        float* piece = operand + i * in.a_width * pairs;
+        pair_columns(b + (p + i) * page, 0, 1, in.width * tile, piece, 0);
+        transpose(piece, pairs, in.width, pairs, panel + i * pairs * WIDE, WIDE);
+        pair_columns(a + (p + i) * page, 0, 1, in.a_width * tile, piece, 0);
+      }
+      multiply_pairs({in.a_width, pairs, operand, pairs, 1, panel, WIDE, sums, WIDE, nullptr, p > 0,
+                      pieces, in.a_width * pairs},
+                     in.width);
+      continue;
+    }
     for (long i = 0; i < pieces; i++)
       transpose(b + (p + i) * page, tile, in.width, tile, panel + i * tile * WIDE, WIDE);
     multiply({in.a_width, tile, a + p * page, tile, 1, panel, WIDE, sums, WIDE, nullptr, p > 0,
@@ -229,16 +295,20 @@ const char* operations() { return ELEMENTWISE(NAME) STRUCTURED(NAME); }
 
 long lanes() { return LANES; }
 
+long gains_from_bfloat16() { return pairs_are_faster(); }
+
 void run_program(const Job* job) {
   const long tiles = job->tiles(), tasks = std::min<long>(tiles, 16 * job->threads);
   long turns = 1;  // Of the products' inner loops, in a step.
   for (const Instruction* in = job->instructions; in < job->instructions + job->per_tile; in++)
-    if (in->operation == op_product) turns += (in->width + 7) / 8 * in->a_width;
+    if (in->operation == op_product) turns += (in->width + 7) / 8 * in->a_width >> job->bfloat16;
+  const PairedWeights paired(*job);
   Team::run(job->threads, tasks, [&](long task) {
-    float* memory = scratch(job->scratch_columns * job->tile);
+    float* memory = scratch((job->scratch_columns + paired.deepest) * job->tile);
     for (long tile = tiles * task / tasks; tile < tiles * (task + 1) / tasks; tile++)
       for (long step = 0; step < job->steps; step++)
-        run_step(*job, tile, job->backward ? job->steps - 1 - step : step, memory, turns);
+        run_step(*job, tile, job->backward ? job->steps - 1 - step : step, memory, turns,
+                 paired.first);
   });
   Team::run(job->threads, job->totals,
             [&](long task) { run_total(*job, job->instructions[job->per_tile + task]); });

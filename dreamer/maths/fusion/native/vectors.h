@@ -22,6 +22,9 @@ constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
 
 INLINE Vector all(float x) { return x - Vector{}; }
 
+// The same bits in every lane, even if they are no number.
+INLINE Vector repeated(const float* from) { return (Vector)(*(const int32_t*)from - Integers{}); }
+
 INLINE Vector load(const float* from) {
   Vector x;
   memcpy(&x, from, sizeof x);
