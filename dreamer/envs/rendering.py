@@ -64,6 +64,8 @@ def find_renderer() -> Renderer:
 def select_backend(needed: bool) -> None:
     """Call before importing dm_control. Later environments and children inherit the choice."""
     if needed:
+        # In software, a small picture takes less time to draw than to hand to another thread.
+        os.environ.setdefault("LP_NUM_THREADS", "0")
         os.environ["MUJOCO_GL"], os.environ[OUR_CHOICE] = find_renderer()
     elif not os.environ.get("MUJOCO_GL"):  # Left unset, dm_control looks for a window system.
         os.environ["MUJOCO_GL"], os.environ[OUR_CHOICE] = "disable", ""
