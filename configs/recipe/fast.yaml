@@ -38,7 +38,10 @@ model:
     width: ${per_size:128,256,896,1792}
     encoder_layers: 1
     decoder_layers: 2
-  image: {network: patch, channels: "${per_size:16,24,48,64}"}
+  image:
+    network: patch
+    channels: ${per_size:16,24,48,64}
+    objective: reconstruction
   reward:
     layers: 2
     width: ${per_size:64,128,512,1024}
@@ -91,6 +94,7 @@ learner:
     vector: 10
     category: 10
     image: 3
+    agreement: 1
     reward: 10
     continuation: 10
     dynamics: 1

@@ -22,7 +22,7 @@ model:
     deviation: softplus
     min_std: 0.1
   vector: {standardise: false, width: 400, encoder_layers: 2, decoder_layers: 2}
-  image: {network: strided, channels: 32}
+  image: {network: strided, channels: 32, objective: reconstruction}
   reward: {layers: 2, width: 400, output: gaussian, unit: 1, init_scale: 1}
   continuation: {enabled: "${per_suite:false,true}", layers: 3, width: 400, includes_discount: true}
   critic: {layers: 3, width: 400, output: gaussian, unit: 1, init_scale: 1}
@@ -62,6 +62,7 @@ learner:
     vector: 0.5
     category: 1
     image: 0.5
+    agreement: 1
     reward: 0.5
     continuation: 10
     dynamics: 1          # these two together have the gradient of one plain KL

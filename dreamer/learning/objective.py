@@ -15,7 +15,7 @@ from dreamer.maths.returns import return_scale, updated_return_range
 from dreamer.maths.transforms import typical, updated_moments
 from dreamer.models.agent import Agent
 from dreamer.models.rssm import RSSM
-from dreamer.models.terms import Steps
+from dreamer.models.terms import Steps, Term
 from dreamer.models.views import detached
 from dreamer.models.world import WorldModel, reward_unit
 from dreamer.settings.config import LearnerConfig
@@ -71,6 +71,11 @@ class Objective:
         )
         self.embed = execution.rowwise(embed, agent.world)
         self.term_losses = execution.rowwise(term_losses, agent)
+        self.other_losses = [
+            execution.stage(other_loss, term, agent.world)
+            for term in agent.terms.values()
+            if not term.fusable
+        ]
         self.predict = execution.rowwise(behaviour.predict, agent, frozen, config)
         self.imitation_errors = execution.rowwise(imitation_errors, frozen.world.rssm, agent.actor)
         self.score = execution.stage(behaviour.score, agent, config)
@@ -118,7 +123,11 @@ class Objective:
             *(window.last_action.flatten(0, 1), window.reward.flatten()),
             *(window.is_first.flatten(), window.is_terminal.flatten()),
         )
-        losses = {name: loss.view(shape) for name, loss in self.term_losses(steps).items()}
+        fusable = {key: x for key, x in window.observation.items() if key != "image"}
+        losses = self.term_losses(steps._replace(observation=fusable))
+        for other in self.other_losses:
+            losses |= other(steps)
+        losses = {name: loss.view(shape) for name, loss in losses.items()}
         metrics = {}
         for name in losses.keys() & {"dynamics", "representation"}:
             kl, metrics["model/kl"] = losses[name], losses[name].detach().mean()
@@ -259,7 +268,12 @@ def term_losses(agent: Agent, steps: Steps) -> dict[str, Tensor]:
     """Unweighted losses [N] of rows [N, ...]."""
     losses: dict[str, Tensor] = {}
     for term in agent.terms.values():
-        losses |= term(agent.world, steps)
+        if term.fusable:
+            losses |= term(agent.world, steps)
     if "mask" in steps.observation:
         losses["mask"] = agent.actor.mask_loss(steps.features, steps.observation["mask"])
     return losses
+
+
+def other_loss(term: Term, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
+    return term(world, steps)

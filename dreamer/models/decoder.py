@@ -43,12 +43,12 @@ class Decoder(nn.Module):
         return predictions
 
     def losses(self, state: State, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """[N] per key, summed over its elements."""
+        """[N] for `vector` and `category`, summed over their elements."""
         losses = {}
         for key, prediction in self(state, tuple(targets)).items():
             if key == "category":
                 log_probs = [part.log_softmax(-1) for part in prediction.split(self.classes, -1)]
                 losses[key] = -(torch.cat(log_probs, -1) * targets[key]).sum(-1)
             else:
-                losses[key] = (prediction - targets[key]).square().flatten(1).sum(-1)
+                losses[key] = (prediction - targets[key]).square().sum(-1)
         return losses

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dreamer.maths.distributions import one_hot
 from dreamer.maths.transforms import symexp, symlog
-from dreamer.models.images import IMAGE_ENCODERS
+from dreamer.models.images import IMAGE_ENCODERS, centred
 from dreamer.models.layers import MLP
 from dreamer.models.user_parts import build_user_encoders
 from dreamer.settings.config import ModelConfig
@@ -67,15 +67,15 @@ class Encoder(nn.Module):
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
         """[N, ...] per key -> [N, outputs]"""
         parts = [encoder(observation) for encoder in self.own]
-        targets = self.targets(observation)
+        targets = self.targets({key: x for key, x in observation.items() if key != "image"})
+        inputs = {**observation, **targets}
         vector, category, image = (
-            [targets[kind][..., start:end] for start, end in self._left[kind]]
-            for kind in READ_KINDS
+            [inputs[kind][..., start:end] for start, end in self._left[kind]] for kind in READ_KINDS
         )
         if self.vector is not None:
             parts.append(self.vector(torch.cat([*vector, *category], -1)))
         if self.image is not None:
-            parts.append(self.image((image[0] if len(image) == 1 else torch.cat(image, -1)) - 0.5))
+            parts.append(self.image(centred(image[0] if len(image) == 1 else torch.cat(image, -1))))
         return torch.cat(parts, -1)
 
     def _spread(self) -> Tensor:

@@ -6,6 +6,7 @@ An encoder maps [N, height, width, C] in [-0.5, 0.5] to [N, outputs]. A decoder 
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,33 @@ Shape = tuple[int, ...]  # Height, width and channels.
 
 def _grid(shape: Shape) -> tuple[int, int]:
     return shape[0] // SHRINKAGE, shape[1] // SHRINKAGE
+
+
+def centred(image: Tensor) -> Tensor:
+    """uint8 -> [-0.5, 0.5], straight into the type in which it will be multiplied."""
+    device = image.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+    return image.to(dtype, copy=True).sub_(127.5).div_(255)  # The difference is exact in bfloat16.
+
+
+class _SquaredDistance(torch.autograd.Function):
+    """Of rows [N, ...]. Pictures outgrow the cache, and this reads them half as often."""
+
+    @staticmethod
+    def forward(ctx: Any, prediction: Tensor, target: Tensor) -> Tensor:
+        ctx.save_for_backward(error := prediction - target)
+        return torch.linalg.vector_norm(error.flatten(1), dim=1).float().square()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        (error,) = ctx.saved_tensors
+        return (error.flatten(1) * (2 * upstream[:, None]).to(error.dtype)).view_as(error), None
+
+
+class ImageDecoder(nn.Module):
+    def loss(self, state: State, image: Tensor) -> Tensor:
+        """[N]: the squared error in [0, 1], summed, against uint8 [N, height, width, C]."""
+        return (self(state) - image.float() / 255).square().flatten(1).sum(-1)
 
 
 class Pool(nn.Module):
@@ -67,7 +95,7 @@ class PatchEncoder(nn.Sequential):
         self.outputs = config.rssm.width
 
 
-class PatchDecoder(nn.Module):
+class PatchDecoder(ImageDecoder):
     def __init__(self, config: ModelConfig, shape: Shape, sizes: tuple[int, int]) -> None:
         super().__init__()
         style, d = config.layer, config.image.channels
@@ -80,9 +108,18 @@ class PatchDecoder(nn.Module):
         self.patches = Linear(style, d, PATCH**2 * shape[2], scale=0.1)
 
     def forward(self, state: State) -> Tensor:
-        x = self.stages(self.grid(state.features()).unflatten(1, (*self.cells, -1)))
-        patches = self.patches(x).unflatten(3, (PATCH, PATCH, -1))
+        patches = self._centred_patches(state).unflatten(3, (PATCH, PATCH, -1))
         return patches.transpose(2, 3).flatten(3, 4).flatten(1, 2).float() + 0.5
+
+    def loss(self, state: State, image: Tensor) -> Tensor:
+        # Bytes are the cheapest to rearrange.
+        patches = image.unflatten(2, (-1, PATCH)).unflatten(1, (-1, PATCH)).transpose(2, 3)
+        return _SquaredDistance.apply(self._centred_patches(state), centred(patches.flatten(3)))
+
+    def _centred_patches(self, state: State) -> Tensor:
+        """[N, rows, columns, values of a patch]"""
+        grid = self.grid(state.features()).unflatten(1, (*self.cells, -1))
+        return self.patches(self.stages(grid))
 
 
 class PooledEncoder(nn.Sequential):
@@ -97,7 +134,7 @@ class PooledEncoder(nn.Sequential):
         self.outputs = math.prod(_grid(shape)) * 4 * d
 
 
-class PooledDecoder(nn.Module):
+class PooledDecoder(ImageDecoder):
     def __init__(self, config: ModelConfig, shape: Shape, sizes: tuple[int, int]) -> None:
         super().__init__()
         style, d, width = config.layer, config.image.channels, 2 * config.rssm.width
@@ -132,7 +169,7 @@ class StridedEncoder(nn.Sequential):
         self.outputs = 32 * d
 
 
-class StridedDecoder(nn.Module):
+class StridedDecoder(ImageDecoder):
     def __init__(self, config: ModelConfig, shape: Shape, sizes: tuple[int, int]) -> None:
         super().__init__()
         style, d = config.layer, config.image.channels
@@ -156,4 +193,8 @@ IMAGE_ENCODERS: dict[str, type[PatchEncoder | PooledEncoder | StridedEncoder]] =
     "pooled": PooledEncoder,
     "strided": StridedEncoder,
 }
-IMAGE_DECODERS = {"patch": PatchDecoder, "pooled": PooledDecoder, "strided": StridedDecoder}
+IMAGE_DECODERS: dict[str, type[PatchDecoder | PooledDecoder | StridedDecoder]] = {
+    "patch": PatchDecoder,
+    "pooled": PooledDecoder,
+    "strided": StridedDecoder,
+}

@@ -5,12 +5,16 @@ from operator import add
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.models.layers import MLP, Linear
+from dreamer.models.layers import MLP, Linear, initial_weight
 from dreamer.models.rssm import RSSM
 from dreamer.models.world import WorldModel
 from dreamer.settings.config import LearnerConfig, ModelConfig
+
+ILLUSTRATED_SHARE = 16  # One row in this many.
+REDUNDANCY_WEIGHT = 0.5  # Of the mean square correlation of an entry with the others.
 
 
 class Steps(NamedTuple):
@@ -29,8 +33,10 @@ class Steps(NamedTuple):
 class Term(nn.Module):
     """Gives one unweighted loss [N] for each name with a weight, from rows [N, ...].
 
-    It treats each row on its own, so that all terms fuse into one call of the kernels.
+    Those that are `fusable` treat each row on its own, and share one call of the kernels.
     """
+
+    fusable = True
 
     def __init__(self, **weights: float) -> None:
         super().__init__()
@@ -41,11 +47,57 @@ class Term(nn.Module):
 
 
 class Reconstruction(Term):
-    """The decoder's error, for each kind of observation."""
+    """The decoder's error, for each kind of observation but images."""
 
     def forward(self, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
         targets = world.encoder.targets({key: steps.observation[key] for key in self.names})
         return world.decoder.losses(world.rssm.split(steps.features), targets)
+
+
+class ImageReconstruction(Term):
+    fusable = False
+
+    def forward(self, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
+        assert world.decoder.image is not None
+        state = world.rssm.split(steps.features)
+        return {"image": world.decoder.image.loss(state, steps.observation["image"])}
+
+
+class Illustration(ImageReconstruction):
+    """Trains only the decoder, on a few of the rows, so that people can see what a state holds."""
+
+    def forward(self, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
+        rows = slice(-(len(steps.features) // ILLUSTRATED_SHARE or 1), None)
+        few = steps._replace(
+            features=steps.features[rows].detach(),
+            observation={"image": steps.observation["image"][rows]},
+        )
+        return {"image": super().forward(world, few)["image"].mean().expand_as(steps.reward)}
+
+
+class Agreement(Term):
+    """In place of a decoder: Barlow Twins (Zbontar et al., 2021), as R2-Dreamer uses it.
+
+    Over the batch, each output of a linear map of the state should follow one entry of the
+    embedding, and no other.
+    """
+
+    fusable = False
+
+    def __init__(self, weight: float, config: ModelConfig, world: WorldModel) -> None:
+        super().__init__(agreement=weight)
+        inputs, outputs = world.rssm.feature_size, world.encoder.outputs
+        self.projection = initial_weight(config.layer, (outputs, inputs), inputs, outputs)
+
+    def forward(self, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
+        guess, seen = (
+            F.normalize(x.float() - x.float().mean(0), dim=0, eps=1e-4)
+            for x in (F.linear(steps.features, self.projection), steps.embedding.detach())
+        )
+        matched = (guess * seen).sum(0)
+        crossed = (guess.T @ seen).float().square().sum() - matched.square().sum()
+        loss = (1 - matched).square().sum() + REDUNDANCY_WEIGHT * crossed / len(matched)
+        return {"agreement": loss.expand_as(steps.reward)}
 
 
 class Reward(Term):
@@ -114,10 +166,14 @@ class Ensemble(Term):
 
 def build_terms(model: ModelConfig, learner: LearnerConfig, world: WorldModel) -> nn.ModuleDict:
     """Those that have a weight above 0."""
-    weights = learner.weights
+    weights, has_images = learner.weights, world.decoder.image is not None
+    decoder_free = has_images and model.image.objective == "agreement"
     terms = {
         "reconstruction": Reconstruction(
-            **{kind: getattr(weights, kind) for kind in world.decoder.kinds}
+            **{kind: getattr(weights, kind) for kind in world.decoder.kinds if kind != "image"}
+        ),
+        "image": (Illustration if decoder_free else ImageReconstruction)(
+            image=weights.image * has_images
         ),
         "reward": Reward(reward=weights.reward),
         "continuation": Continuation(
@@ -126,6 +182,9 @@ def build_terms(model: ModelConfig, learner: LearnerConfig, world: WorldModel) -
         "divergence": Divergence(dynamics=weights.dynamics, representation=weights.representation),
     }
     built = {name: term for name, term in terms.items() if term.names}
-    if model.ensemble.members:  # At any weight, since a resume may change that.
+    # Those with weights of their own are there at any loss weight, since a resume may change that.
+    if decoder_free:
+        built["agreement"] = Agreement(weights.agreement, model, world)
+    if model.ensemble.members:
         built["ensemble"] = Ensemble(weights.ensemble, model, world.rssm)
     return nn.ModuleDict(built)

@@ -21,7 +21,12 @@ if TYPE_CHECKING:
     from dreamer.models.world import WorldModel
 
 EXAMPLE_ROWS = 2
-OUR_LOSSES = {*(field.name for field in dataclasses.fields(LossWeights)), "mask", "total"}
+OUR_LOSSES = {
+    *(field.name for field in dataclasses.fields(LossWeights)),
+    "mask",
+    "cloning",
+    "total",
+}
 
 
 class Sizes(NamedTuple):

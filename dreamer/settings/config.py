@@ -91,6 +91,7 @@ class VectorConfig:
 class ImageConfig:
     network: Literal["patch", "pooled", "strided"]
     channels: Count
+    objective: Literal["reconstruction", "agreement"]
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,7 @@ class LossWeights:
     vector: NonNegative
     category: NonNegative
     image: NonNegative
+    agreement: NonNegative
     reward: NonNegative
     continuation: NonNegative
     dynamics: NonNegative

@@ -34,6 +34,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.rewards.fading": False,
     "learner.rewards.task": 1.0,
     "learner.rewards.disagreement": 0.0,
+    "model.image.objective": "reconstruction",
+    "learner.weights.agreement": 1.0,
     "env.factory": None,
     "env.wrappers": [],
     "log.info": [],

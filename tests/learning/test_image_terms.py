@@ -1,0 +1,85 @@
+"""What images teach the world model: by a decoder, or by agreement with their embedding."""
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    MIXED_SPACES,
+    STATE_SPACES,
+    assert_learns_like,
+    awaken,
+    make_learner,
+    random_batch,
+)
+from torch.testing import assert_close
+
+from dreamer.learning.execution import Fused
+from dreamer.models.images import ImageDecoder, centred
+from dreamer.models.terms import Steps
+
+DECODER_FREE = "model.image.objective=agreement"
+
+
+def trained_by(learner, name):
+    """The parts of the agent that the loss of this name gives a gradient."""
+    loss = learner.objective(random_batch(learner), learner.noise(0)).losses[name].mean()
+    loss.backward()
+    moved = [n for n, p in learner.agent.named_parameters() if p.grad is not None and p.grad.any()]
+    return {name.split(".")[1] for name in moved}
+
+
+def test_every_byte_is_centred_as_float32_would_round_it():
+    values = torch.arange(256, dtype=torch.uint8)
+    assert_close(centred(values), values / 255 - 0.5)
+    with torch.autocast("cpu"):
+        assert torch.equal(centred(values), (values.double() / 255 - 0.5).bfloat16())
+
+
+def test_the_loss_on_patches_is_that_of_the_picture():
+    world = awaken(make_learner(spaces=MIXED_SPACES)).agent.world
+    features = torch.randn(5, world.rssm.feature_size, requires_grad=True)
+    image = torch.randint(256, (5, *MIXED_SPACES.image_shape), dtype=torch.uint8)
+    decoder, state, weights = world.decoder.image, world.rssm.split(features), torch.rand(5)
+    losses = decoder.loss(state, image), ImageDecoder.loss(decoder, state, image)
+    assert_close(*losses, rtol=1e-4, atol=0)
+    gradients = (torch.autograd.grad(x @ weights, features, retain_graph=True) for x in losses)
+    assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_agreement_is_the_distance_of_the_correlations_from_the_identity():
+    agent = awaken(make_learner(DECODER_FREE, spaces=MIXED_SPACES)).agent
+    term, size = agent.terms["agreement"], agent.world.encoder.outputs
+    features, embedding = torch.randn(40, agent.world.rssm.feature_size), torch.randn(40, size) + 3
+    embedding.requires_grad_()
+    steps = Steps(features, None, embedding, {}, None, torch.zeros(40), None, None)
+    loss = term(agent.world, steps)["agreement"]
+
+    guess = features @ term.projection.detach().T
+    correlations = np.corrcoef(guess.T, embedding.detach().T)[:size, size:]
+    weights = np.where(np.eye(size), 1, 0.5 / size)
+    expected = (weights * (correlations - np.eye(size)) ** 2).sum()
+    assert loss.tolist() == pytest.approx([expected] * 40, rel=1e-4)
+    assert torch.autograd.grad(loss.sum(), embedding, allow_unused=True) == (None,)
+
+
+@pytest.mark.parametrize(
+    ("objective", "loss", "parts"),
+    [
+        ("reconstruction", "image", {"decoder", "rssm", "encoder"}),
+        ("agreement", "image", {"decoder"}),
+        ("agreement", "agreement", {"agreement", "rssm", "encoder"}),
+    ],
+)
+def test_without_reconstruction_the_decoder_only_looks_on(objective, loss, parts):
+    learner = awaken(make_learner(f"model.image.objective={objective}", spaces=MIXED_SPACES))
+    assert trained_by(learner, loss) == parts
+
+
+def test_without_images_there_is_no_such_term():
+    assert "agreement" not in make_learner(DECODER_FREE, spaces=STATE_SPACES).agent.terms
+
+
+def test_the_fused_update_equals_the_plain_one():
+    fused, plain = (awaken(make_learner(DECODER_FREE, spaces=MIXED_SPACES)) for _ in range(2))
+    fused.execute_with(Fused(1))
+    assert_learns_like(fused, plain)
