@@ -33,11 +33,7 @@ START = np.argwhere(np.array([list(line) for line in PLAN]) == "S")[0] + 0.5
 SPEED = 0.3  # Cells per step.
 POLICIES = {
     "Random": ["collector.policy=random", "train_ratio=0"],
-    "Plan2Explore": [
-        "model.ensemble.members=3",
-        "learner.rewards.task=0",
-        "learner.rewards.disagreement=1",
-    ],
+    "Plan2Explore": ["learner.rewards.task=0", "learner.rewards.disagreement=1"],
 }
 
 

@@ -3,7 +3,6 @@
 import functools
 import io
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -57,10 +56,6 @@ SMALL_RUN = (
 SMALL = {  # The same for `fit`.
     key: yaml.safe_load(value) for key, value in (each.split("=") for each in SMALL_RUN)
 } | {"threads": 1, "collector": "inline"}
-
-FOR_HARD_TASKS = re.findall(r'hard="(.*?)"', (ROOT / "docs/recipes.md").read_text(), re.S)[
-    0
-].split()
 
 VECTOR = Field(("vector",), "vector", (5,), "float32")
 CATEGORY = Field(("category",), "category", (2,), "int64", (0, 0), (2, 3))

@@ -2,7 +2,7 @@
 # Our own recipe, sized for a CPU. docs/recipes.md gives the reasons.
 # `per_size` lists the default, then the values for size=1m, 12m and 50m, which suit a GPU.
 recipe: fast
-train_ratio: ${per_size:24,64,128,256}   # rows trained on per agent step
+train_ratio: ${per_size:32,64,128,256}   # rows trained on per agent step
 
 env:
   action_repeat: 2
@@ -19,7 +19,7 @@ prefill:
 replay:
   capacity: 1_000_000    # rows; only those in use take memory
   online: true           # train on each new window once before sampling uniformly
-  recency: 1             # the oldest share s of the rows gets s^recency of the draws; 1 is uniform
+  recency: 3             # the oldest share s of the rows gets s^recency of the draws; 1 is uniform
 
 model:
   layer: {activation: silu, norm: true, init: truncated}
@@ -64,34 +64,38 @@ model:
     min_std: 0.1
     init_scale: 0.01
     exploration_std: 0   # extra noise while collecting
+    latent_noise: 0      # share of its deviation with which z is drawn while collecting
     evaluation: mode     # mode, sample, or the likeliest of 100 samples
-  ensemble: {members: 0, width: 48}   # predictors of the next latent, for learner.rewards
+  ensemble: {members: 3, width: 48}   # predictors of the next latent, for learner.rewards
 
 learner:
   batch_size: ${per_size:32,64,128,256}
   length: 8              # trained rows per window
   context: state         # what a window takes from the row before it: state, action or none
   scale_rewards: true    # divide rewards by their running root mean square
+  vector_limit: 24       # a longer vector weighs only as much as this many values; null for no limit
   free_nats: 1
   floor_after_mean: false
   horizon: 8
   imagine_every: 2       # every n-th row starts a rollout
   imagine_from_last: true
-  discount: 0.98
+  imagination_noise: 0.3   # share of the prior's deviation with which z is drawn
+  discount: 0.99
   return_lambda: 0.95
-  replay_lambda: null        # along replayed rows; null is return_lambda
+  replay_lambda: 0.7         # along replayed rows; null is return_lambda
+  expectile: 0.3             # of imagined returns, which the critic learns; 0.5 is the mean
   value_includes_arrival: false
   actor_gradient: dynamics   # discrete choices always use reinforce
   entropy: 5e-3
-  entropy_target: null       # nats per continuous action, for which the weight above is tuned
+  entropy_target: -1.2       # nats per continuous action, for which the weight above is tuned
   scale_returns: true
   slow_critic_rate: 0.1      # 0 for no slow critic
   rewards:               # what the actor is paid in imagination
     task: 1              # 0 explores without the task's reward
-    disagreement: 0      # of model.ensemble, over its running mean; below 0 it is a penalty
-    fading: false        # pay it only while the task pays for almost nothing
+    disagreement: ${when:${model.ensemble.members},0.3,0}   # over its running mean; below 0 it is a penalty
+    fading: true         # pay it only while the task pays for almost nothing
   weights:
-    vector: 10
+    vector: 6
     category: 10
     image: 3
     agreement: 1
@@ -101,13 +105,13 @@ learner:
     representation: 0.1
     actor: 1
     critic: 1
-    replay_value: 0
+    replay_value: ${when:${learner.value_includes_arrival},0,2}
     ensemble: 0.1
   optimiser:
     rule: muon
     model_lr: ${per_size:2e-3,1.4e-3,7e-4,5e-4}   # as the inverse root of the width
-    actor_lr: ${per_size:1.5e-3,1e-3,5e-4,3e-4}
-    critic_lr: ${per_size:2e-3,1.4e-3,7e-4,5e-4}
+    actor_lr: ${per_size:3e-3,2e-3,1e-3,7e-4}
+    critic_lr: ${per_size:4e-3,2.8e-3,1.4e-3,1e-3}
     epsilon: 1e-8
     clip: 20
     warmup: 0

@@ -35,6 +35,7 @@ model:
     min_std: 1e-4
     init_scale: 1
     exploration_std: 0.3
+    latent_noise: 1
     evaluation: likeliest
   ensemble: {members: 0, width: 48}
 
@@ -43,14 +44,17 @@ learner:
   length: 50
   context: action
   scale_rewards: false
+  vector_limit: null
   free_nats: 3
   floor_after_mean: true
   horizon: 15
   imagine_every: 1
   imagine_from_last: ${per_suite:true,false}
+  imagination_noise: 1
   discount: 0.99
   return_lambda: 0.95
   replay_lambda: null
+  expectile: 0.5
   value_includes_arrival: true
   actor_gradient: dynamics
   entropy: 0

@@ -36,6 +36,7 @@ model:
     min_std: 0.1
     init_scale: 0.01
     exploration_std: 0
+    latent_noise: 1
     evaluation: sample
   ensemble: {members: 0, width: 48}
 
@@ -44,14 +45,17 @@ learner:
   length: 64
   context: state
   scale_rewards: false
+  vector_limit: null
   free_nats: 1
   floor_after_mean: false
   horizon: 15
   imagine_every: 1
   imagine_from_last: true
+  imagination_noise: 1
   discount: 0.996996996996997   # 1 - 1/333
   return_lambda: 0.95
   replay_lambda: null
+  expectile: 0.5
   value_includes_arrival: false
   actor_gradient: reinforce
   entropy: 3e-4

@@ -75,6 +75,10 @@ def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scor
         weight = continuation[:-1].detach().cumprod(0)
     returns = lambda_returns(reward[steps], continuation[steps], value[1:], config.return_lambda)
     fit = critic_fit(agent, config, output[:-1], returns, slow_value[:-1])
+    if config.expectile != 0.5:
+        fit = fit * torch.where(
+            returns > value[:-1], 2 * config.expectile, 2 - 2 * config.expectile
+        )
     return Scores(returns, value[:-1].detach(), weight, (weight * fit).mean(0))
 
 

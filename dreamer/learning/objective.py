@@ -89,7 +89,7 @@ class Objective:
         return Noise(
             latent.noise((config.length, batch_size), generator),
             self.agent.actor.noise(imagined, generator),
-            latent.noise(imagined, generator),
+            latent.noise(imagined, generator) * config.imagination_noise,
         )
 
     def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:

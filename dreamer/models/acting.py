@@ -74,6 +74,8 @@ class Acting:
             if behaviour == "mode"
             else rssm.latent.noise(batch, generator)
         )
+        if behaviour == "explore":
+            noise = noise * actor.config.latent_noise
         is_first, *seen = (x.to(self.device) for x in (is_first, *observation.values()))
         h, z, self._action = self._decide(tuple(observation))(
             *self.state, self._action, is_first, noise, action_noise, *seen

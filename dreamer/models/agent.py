@@ -60,6 +60,8 @@ class Agent(nn.Module):
             self.register_buffer("entropy_gain", torch.zeros(()))
         # Which choices are legal is predicted like any other discrete observation.
         self.loss_weights = dataclasses.asdict(learner.weights) | {"mask": learner.weights.category}
+        if learner.vector_limit and spaces.vector_size > learner.vector_limit:
+            self.loss_weights["vector"] *= learner.vector_limit / spaces.vector_size
         self.loss_weights["cloning"] = 1.0  # Its weight comes with each window.
         self.loss_weights |= {name: term.weight for name, term in learner.terms.items()}
 

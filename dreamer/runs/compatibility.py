@@ -17,7 +17,7 @@ FIXED = (
     "learner.scale_rewards", "learner.value_includes_arrival", "learner.optimiser.rule",
 )  # fmt: skip
 FREE = (
-    "model.actor.evaluation", "model.actor.exploration_std",
+    "model.actor.evaluation", "model.actor.exploration_std", "model.actor.latent_noise",
     "env.instances", "env.batched", "env.close_timeout",
 )  # fmt: skip
 SHOWN = 6

@@ -215,5 +215,9 @@ def _per_suite(dmc: Any, gym: Any, *, _root_: Any) -> Any:
     return dmc if str(_root_.env.suite).lower() == "dmc" else gym
 
 
-for _resolver in (_sized, _per_size, _per_obs, _per_suite):
+def _when(condition: Any, then: Any, otherwise: Any) -> Any:
+    return then if condition else otherwise
+
+
+for _resolver in (_sized, _per_size, _per_obs, _per_suite, _when):
     OmegaConf.register_new_resolver(_resolver.__name__[1:], _resolver, replace=True)

@@ -121,6 +121,7 @@ class ActorConfig:
     min_std: Positive
     init_scale: NonNegative
     exploration_std: NonNegative
+    latent_noise: NonNegative
     evaluation: Literal["mode", "sample", "likeliest"]
 
 
@@ -190,14 +191,17 @@ class LearnerConfig:
     length: Annotated[int, Range(2)]
     context: Literal["state", "action", "none"]
     scale_rewards: bool
+    vector_limit: Count | None
     free_nats: NonNegative
     floor_after_mean: bool
     horizon: Annotated[int, Range(2)]
     imagine_every: Count
     imagine_from_last: bool
+    imagination_noise: NonNegative
     discount: Fraction
     return_lambda: Fraction
     replay_lambda: Fraction | None
+    expectile: Fraction
     value_includes_arrival: bool
     actor_gradient: Literal["dynamics", "reinforce"]
     entropy: NonNegative

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support import (
-    FOR_HARD_TASKS,
     RECIPES,
     assert_learns_like,
     awaken,
@@ -86,8 +85,8 @@ def test_the_kernels_agree_and_the_ensemble_trains_nothing_else(recipe):
     assert {name.partition(".members")[0] for name in reached} == {"terms.ensemble"}
 
 
-def test_the_kernels_agree_with_the_values_for_hard_tasks():
-    fused, plain = (awaken(make_learner(*FOR_HARD_TASKS)) for _ in range(2))
+def test_the_kernels_agree_with_a_fading_bonus():
+    fused, plain = (awaken(make_learner()) for _ in range(2))
     fused.execute_with(Fused(1))
     assert_learns_like(fused, plain)
 
@@ -105,11 +104,16 @@ def test_without_the_tasks_reward_the_actor_follows_only_the_ensemble():
 
 
 def test_cloning_rests_the_tuned_entropy_and_the_fading_bonus():
-    learner = make_learner(*FOR_HARD_TASKS)
+    learner = make_learner()
     batch = random_batch(learner)
     batch |= {"cloning": torch.ones_like(batch["reward"]), "guarded": batch["is_first"]}
     learner.update(batch, learner.noise(0))
     assert learner.agent.entropy_gain == learner.agent.ensemble.drought == 0
+
+
+def test_a_default_gives_way_to_a_setting_that_rules_it_out():
+    assert small_config("model.ensemble.members=0").learner.rewards.disagreement == 0
+    assert small_config("learner.value_includes_arrival=true").learner.weights.replay_value == 0
 
 
 def test_a_reward_that_cannot_be_paid_is_refused():

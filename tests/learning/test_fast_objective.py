@@ -13,24 +13,24 @@ import torch.nn.functional as F
 from support import (
     CHOICE,
     CPU,
-    FOR_HARD_TASKS,
     MIXED_SPACES,
     SMALL_MODEL,
     STATE_SPACES,
+    TORQUES,
     VECTOR,
     random_batch,
 )
 
 from dreamer.learning.learner import Learner
-from dreamer.spaces import Spaces
+from dreamer.spaces import Field, Spaces
 from dreamer.system.devices import Placement
 from dreamer.training.run_settings import load_config
 
-WEIGHTS = {"vector": 10, "category": 10, "image": 3, "reward": 10, "continuation": 10}
+WEIGHTS = {"vector": 6, "category": 10, "image": 3, "reward": 10, "continuation": 10}
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1}
 WEIGHTS |= {"replay_value": 2, "ensemble": 0.1}
 LAMBDA, ENTROPY, VALUE_UNIT, CLIP, SLOW_RATE = 0.95, 0.005, 20, 20, 0.1
-REPLAY_LAMBDA, ENTROPY_TARGET, BONUS = 0.7, -0.6, 0.3
+REPLAY_LAMBDA, ENTROPY_TARGET, BONUS, DISCOUNT, EXPECTILE = 0.7, -1.2, 0.3, 0.99, 0.3
 # What each optimiser moves.
 PARTS = {"model": ("world", "terms")}
 PARTS |= {"actor": ("actor",), "critic": ("critic",)}
@@ -41,8 +41,6 @@ class Networks:
 
     def __init__(self, tensors, spaces):
         self.w, self.spaces = tensors, spaces
-        self.hard = "terms.ensemble.drought" in tensors  # With the values for hard tasks.
-        self.discount = 0.99 if self.hard else 0.98
 
     def linear(self, name, x):
         return x @ self.w[f"{name}.weight"].T + self.w[f"{name}.bias"]
@@ -177,9 +175,8 @@ def observe(net, batch, noise, reward_unit):
             "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=1),
             "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=1),
         }
-        if net.hard:
-            errors = net.guesses(h.detach()) - posterior.loc.detach()
-            losses["ensemble"] = keep[:, 0] * errors.square().sum((0, -1))
+        errors = net.guesses(h.detach()) - posterior.loc.detach()
+        losses["ensemble"] = keep[:, 0] * errors.square().sum((0, -1))
         steps.append(net.reconstruction(state, targets) | losses)
         kls.append(D.kl_divergence(posterior, prior).sum(-1))
         states.append(state)
@@ -198,19 +195,16 @@ def imagine(net, starts, noise, drought):
         states.append(torch.cat([h, prior.loc + prior.scale * prior_noise.flatten(0, 1)], -1))
     horizon = len(decisions)
     reward = [net.head("world.reward_head", state, 2)[:, 0] for state in states]
-    statistics = {}
-    if net.hard:
-        spread = net.guesses(torch.stack(states)[..., :-size]).var(0, correction=0).sum(-1).sqrt()
-        usual, mean = net.w["terms.ensemble.usual_disagreement"], spread.detach().mean()
-        usual = 0.98 * usual + 0.02 * mean if usual else mean
-        statistics |= {
-            "terms.ensemble.usual_disagreement": usual,
-            "terms.ensemble.drought": drought,
-        }
-        reward = torch.stack(reward) + BONUS * drought**6 * (spread / usual - 1)
+    spread = net.guesses(torch.stack(states)[..., :-size]).var(0, correction=0).sum(-1).sqrt()
+    usual, mean = net.w["terms.ensemble.usual_disagreement"], spread.detach().mean()
+    usual = 0.98 * usual + 0.02 * mean if usual else mean
+    statistics = {
+        "terms.ensemble.usual_disagreement": usual,
+        "terms.ensemble.drought": drought,
+    }
+    reward = torch.stack(reward) + BONUS * drought**6 * (spread / usual - 1)
     goes_on = [
-        net.discount * net.head("world.continuation_head", state, 1)[:, 0].sigmoid()
-        for state in states
+        DISCOUNT * net.head("world.continuation_head", state, 1)[:, 0].sigmoid() for state in states
     ]
     value = [net.value("critic", state) for state in states]
     returns = [None] * horizon + [value[horizon]]
@@ -222,13 +216,14 @@ def imagine(net, starts, noise, drought):
     scale = (low_high[1] - low_high[0]).clamp(min=1)
 
     actor, critic, weight, gain = 0, 0, 1, net.w["entropy_gain"]
-    alpha = ENTROPY * gain.exp() if net.hard else ENTROPY
+    alpha = ENTROPY * gain.exp()
     for i, (_, log_prob, entropy) in enumerate(decisions):
         weight = weight * goes_on[i].detach()
         advantage = (returns[i] - value[i]).detach() / scale
         actor -= weight * (returns[i] / scale + log_prob * advantage + alpha * entropy) / horizon
+        lean = 2 * (EXPECTILE - (returns[i] <= value[i]).double()).abs()
         for target in (returns[i], net.value("slow_critic", states[i])):
-            critic += weight * ((value[i] - target.detach()) / VALUE_UNIT) ** 2 / horizon
+            critic += weight * lean * ((value[i] - target.detach()) / VALUE_UNIT) ** 2 / horizon
     metrics = {
         "actor/entropy": torch.stack([entropy for *_, entropy in decisions]).mean(),
         "actor/saturation": (torch.stack([d[0] for d in decisions]).abs() > 0.99).double().mean(),
@@ -237,14 +232,11 @@ def imagine(net, starts, noise, drought):
     }
     losses = {"actor": actor.view(starts.shape[:2]), "critic": critic.view(starts.shape[:2])}
     statistics["return_range"] = low_high
-    if net.hard:
-        values, choices = net.spaces.continuous_actions, len(net.spaces.action_classes)
-        wanted = (
-            ENTROPY_TARGET * values + 0.4 * math.log(3) * choices
-        )  # The one choice is of three.
-        step = ((wanted - metrics["actor/entropy"]) / (values + choices)).clamp(-1, 1)
-        statistics["entropy_gain"] = (gain + 0.01 * step).clamp(max=0 if choices else 4)
-        metrics["actor/entropy_weight"] = alpha
+    values, choices = net.spaces.continuous_actions, len(net.spaces.action_classes)
+    wanted = ENTROPY_TARGET * values + 0.4 * math.log(3) * choices  # The one choice is of three.
+    step = ((wanted - metrics["actor/entropy"]) / (values + choices)).clamp(-1, 1)
+    statistics["entropy_gain"] = (gain + 0.01 * step).clamp(max=0 if choices else 4)
+    metrics["actor/entropy_weight"] = alpha
     return losses, seen[0].view(starts.shape[:2]), statistics, metrics
 
 
@@ -259,7 +251,7 @@ def replay_value(net, batch, states, imagined_returns, reward_unit):
     for t in reversed(range(steps - 1)):
         mix = REPLAY_LAMBDA * ~last[:, t + 2]
         future = ((1 - mix) * bootstrap[t + 1] + mix * target) * ~batch["is_terminal"][:, t + 2]
-        target = batch["reward"][:, t + 2] / reward_unit + net.discount * future
+        target = batch["reward"][:, t + 2] / reward_unit + DISCOUNT * future
         slow = net.value("slow_critic", states[t]).detach()
         errors = sum(((value[t] - each) / VALUE_UNIT) ** 2 for each in (target, slow))
         losses.insert(0, ~last[:, t + 1] * errors)
@@ -292,10 +284,9 @@ class Expected:
         starts = states.detach().flip(0)[::2].flip(0)
         earned = rewards[~batch["is_first"][:, 1:]]
         unpaid = (earned == min(0, earned.min())).double().mean()
-        drought = 0.98 * w.get("terms.ensemble.drought", 0) + 0.02 * unpaid
+        drought = 0.98 * w["terms.ensemble.drought"] + 0.02 * unpaid
         behaviour, returns, statistics, metrics = imagine(net, starts, noise, drought)
-        if net.hard:
-            world["replay_value"] = replay_value(net, batch, states, returns, reward_unit)
+        world["replay_value"] = replay_value(net, batch, states, returns, reward_unit)
 
         self.weights, self.losses = w, world | behaviour
         self.statistics = statistics | {
@@ -304,12 +295,12 @@ class Expected:
         }
         size, by_window = batch["h"].shape[-1], states.transpose(0, 1)
         self.latents = {"h": by_window[..., :size], "z": by_window[..., size:]}
-        weights = WEIGHTS | ({"vector": 6} if net.hard else {})
+        weights = WEIGHTS | {"vector": WEIGHTS["vector"] * min(1, 24 / vectors.shape[1])}
         terms = {name: weights[name] * loss.mean() for name, loss in self.losses.items()}
         self.metrics = metrics | {"loss/total": sum(terms.values()), "model/kl": self.kl.mean()}
         self.metrics |= {f"loss/{name}": loss.mean() for name, loss in self.losses.items()}
         # Each optimiser follows its own losses alone, but two share the replayed values.
-        terms["critic"] = terms["critic"] + terms.get("replay_value", 0)
+        terms["critic"] = terms["critic"] + terms["replay_value"]
         terms["model"], self.gradients = sum(terms[name] for name in world), {}
         for optimiser, parts in PARTS.items():
             own = [name for part in parts for name in names if name.startswith(f"{part}.")]
@@ -336,15 +327,12 @@ def assert_gradients_match(learner, expected):
         assert_matches(dict(actual), gradients)
 
 
+LONG_VECTOR = Field(("vector",), "vector", (60,), "float32")
 CASES = {
     "default": (STATE_SPACES, ()),
     "discrete": (Spaces((VECTOR,), (CHOICE,)), (*SMALL_MODEL, "learner.length=5")),
     "mixed": (MIXED_SPACES, (*SMALL_MODEL, "model.image.channels=5")),
-    "hard": (STATE_SPACES, FOR_HARD_TASKS),
-    "hard, discrete": (
-        Spaces((VECTOR,), (CHOICE,)),
-        (*FOR_HARD_TASKS, *SMALL_MODEL, "learner.length=5"),
-    ),
+    "long vector": (Spaces((LONG_VECTOR,), (TORQUES,)), (*SMALL_MODEL, "learner.length=5")),
 }
 
 
@@ -378,7 +366,7 @@ def age(learner):
         state[key].copy_(torch.tensor([[0.5], [6.0], [1000.0]]))
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
     state["agent.entropy_gain"].fill_(1.5)
-    state.get("agent.terms.ensemble.drought", torch.zeros(())).fill_(0.9)
+    state["agent.terms.ensemble.drought"].fill_(0.9)
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -392,6 +380,12 @@ def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
     for part in ("losses", "statistics", "latents", "metrics"):
         assert_matches(getattr(outcome, part), getattr(expected, part))
     assert_gradients_match(learner, expected.gradients)
+
+
+def test_only_the_imagined_latents_get_less_than_unit_noise():
+    config = load_config(["recipe=fast"])
+    noise = Learner(config.model, config.learner, STATE_SPACES, Placement(CPU)).noise(0)
+    assert [part.std().item() for part in noise] == pytest.approx([1, 1, 0.3], rel=0.05)
 
 
 def test_only_rows_above_the_free_nats_train_the_latents(learner):

@@ -56,11 +56,12 @@ def test_the_fused_update_equals_the_plain_one(recipe, spaces):
 
 
 @pytest.mark.parametrize("spaces", [STATE_SPACES, WITH_CHOICES])
-def test_the_default_update_is_five_programs_forward_and_back(spaces):
+def test_the_default_update_is_seven_programs(spaces):
+    """All but the slow critic's run both forward and back."""
     learner, _ = twins(spaces=spaces)
     with counting_kernel_calls() as run:
         learner.update(random_batch(learner), learner.noise(0))
-    assert run.call_count == 10
+    assert run.call_count == 13
 
 
 def test_a_users_module_runs_in_torch_beside_the_fused_ones():

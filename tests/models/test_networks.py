@@ -148,6 +148,20 @@ def test_the_likeliest_of_many_samples_is_near_the_mode():
     assert spread["likeliest"] < 0.3 * spread["sample"]
 
 
+def test_latent_noise_scales_the_draw_of_z_only_while_collecting():
+    observation, first = {"vector": torch.randn(6, 5)}, torch.ones(6, dtype=torch.bool)
+
+    def z(share, behaviour):
+        acting = Acting(make_learner(f"model.actor.latent_noise={share}").agent, 6, 0)
+        acting(observation, first, behaviour)
+        return acting.state.z
+
+    mean, drawn = z(1, "mode"), z(0, "sample")
+    assert (drawn - mean).abs().mean() > 0.1
+    assert_close(z(0, "explore"), mean)
+    assert_close(z(0.25, "explore"), mean.lerp(drawn, 0.25))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_convolutions_keep_channels_last_without_copying(transposed):
     conv, x = (
