@@ -12,8 +12,8 @@ from dreamer.diagnosis.measures import Measures
 Part = Literal["exploration", "model", "critic"]
 # In the order of cause: a model needs data, and a critic needs a model.
 ADVICE: dict[Part, str] = {
-    "exploration": "The agent rarely sees anything that would teach it more. Try the values "
-    "for hard tasks in the manual's page on recipes, which explore more, or shape the reward.",
+    "exploration": "The agent rarely sees anything that would teach it more. Raise "
+    "learner.rewards.disagreement or learner.entropy_target, or shape the reward.",
     "model": "The agent learns from a dream that differs from the task. Raise train_ratio or "
     "size, lower learner.horizon, or check that the observation holds all that matters.",
     "critic": "The model is right about the next steps, but the critic is wrong about the rest. "
