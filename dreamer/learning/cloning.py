@@ -5,6 +5,8 @@ would do, and following it only exploits its errors. Where they show many, as ra
 model can be trusted and the actions are not worth copying. The actor's own error tells which.
 """
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from dreamer.models.rssm import RSSM
 # Mean squared errors of an action's values, which lie in [-1, 1].
 LEAST_ERROR = 1e-3  # Bounds the pull.
 TRUSTED_ERROR = 0.1  # From here on, imagination counts in full, and cloning ever less.
+RANDOM_ERROR = 1 / 3  # Of uniform actions. Uniform choices are scaled to the same.
 
 
 class Cloning(NamedTuple):
@@ -36,7 +39,9 @@ def imitation_errors(
     return actor.imitation_errors(likeliest.features(), action)
 
 
-def clone(squared_error: Tensor, surprise: Tensor, acted: Tensor, continuous: int) -> Cloning:
+def clone(
+    squared_error: Tensor, surprise: Tensor, acted: Tensor, continuous: int, classes: Sequence[int]
+) -> Cloning:
     """From the errors [T, B] of `Actor.imitation_errors`, at the rows that `acted`.
 
     The logarithm of a mean square is a Gaussian likelihood whose variance is fitted to the window,
@@ -46,6 +51,9 @@ def clone(squared_error: Tensor, surprise: Tensor, acted: Tensor, continuous: in
     mean_square = (acted * squared_error).sum(0) / (count * max(1, continuous))
     surprise = (acted * surprise).sum(0) / count
     loss = continuous / 2 * (mean_square / LEAST_ERROR).log1p() + surprise
-    error = (mean_square + surprise).detach()
+    choice_error = RANDOM_ERROR * surprise / (sum(map(math.log, classes)) or 1)
+    error = (continuous * mean_square + len(classes) * choice_error).detach() / (
+        continuous + len(classes)
+    )
     variety = error / TRUSTED_ERROR
     return Cloning(loss, variety.clamp(max=1), variety.clamp(min=1) ** -3, error)

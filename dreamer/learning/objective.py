@@ -199,8 +199,9 @@ class Objective:
         action = batch["action"][:, -self.config.length :].transpose(0, 1)
         errors = self.imitation_errors(*(x.detach().flatten(0, 1) for x in (*states, action)))
         squared, surprise = (error.view_as(window.reward) for error in errors)
+        actor = self.agent.actor
         loss, trust, worth, error = clone(
-            squared, surprise, ~window.is_last, self.agent.actor.continuous
+            squared, surprise, ~window.is_last, actor.continuous, actor.classes
         )
         weight, guarded = batch["cloning"][:, 0], batch["guarded"][:, 0]
         logged = weight > 0

@@ -28,6 +28,7 @@ from dreamer.replay.storage import Storage
 from dreamer.training.held_out import HeldOut
 
 OFFLINE = (*toy("Counter"), "frames=0", "data.updates=1")
+AS_WHILE_CLONING = ("learner.entropy_target=null", "learner.rewards.disagreement=0")
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +96,7 @@ def test_the_held_out_error_sees_only_held_out_rows(folder):
 def test_predictable_logs_pull_harder_and_leave_less_to_imagination():
     squared = torch.tensor([[0.01, 1.0], [0.03, 0.6], [50.0, 50.0]], requires_grad=True)
     acted = torch.tensor([[True, True], [True, True], [False, False]])
-    loss, trust, worth, error = clone(squared, torch.zeros(3, 2), acted, continuous=2)
+    loss, trust, worth, error = clone(squared, torch.zeros(3, 2), acted, 2, ())
     assert error.tolist() == pytest.approx([0.01, 0.4])
     assert loss.tolist() == pytest.approx([math.log(11), math.log(401)])
     assert trust.tolist() == pytest.approx([0.1, 1])
@@ -104,9 +105,16 @@ def test_predictable_logs_pull_harder_and_leave_less_to_imagination():
     assert squared.grad[0].tolist() == pytest.approx([0.25 / 0.011, 0.25 / 0.401])
 
 
+@pytest.mark.parametrize(("continuous", "classes"), [(0, (2,)), (0, (18, 3)), (4, (5,)), (4, ())])
+def test_random_logs_are_as_little_worth_copying_whatever_the_actions(continuous, classes):
+    squared, surprise = torch.tensor([[[continuous / 3]], [[math.log(math.prod(classes))]]])
+    random = clone(squared, surprise, torch.ones(1, 1), continuous, classes)
+    assert (random.error.item(), random.worth.item()) == pytest.approx((1 / 3, 0.027))
+
+
 def test_offline_what_is_imagined_from_predictable_logs_counts_for_less(monkeypatch):
     monkeypatch.setattr("dreamer.learning.cloning.TRUSTED_ERROR", 1000)
-    learner = awaken(make_learner())
+    learner = awaken(make_learner(*AS_WHILE_CLONING))
     batch, noise = random_batch(learner), learner.noise(0)
     plain = learner.objective(batch, noise).losses["actor"]
     batch |= {"cloning": batch["reward"].abs(), "guarded": torch.ones_like(batch["is_first"])}
@@ -116,7 +124,7 @@ def test_offline_what_is_imagined_from_predictable_logs_counts_for_less(monkeypa
 
 
 def test_cloning_aims_at_each_rows_own_action_in_logged_windows_and_moves_only_the_actor():
-    learner = awaken(make_learner(spaces=MIXED_SPACES))
+    learner = awaken(make_learner(*AS_WHILE_CLONING, spaces=MIXED_SPACES))
     batch, noise = random_batch(learner), learner.noise(0)
     plain = learner.backward(batch, noise)
     gradients = {name: each.gradient.clone() for name, each in learner.optimisers.items()}
