@@ -29,7 +29,8 @@ def _grid(shape: Shape) -> tuple[int, int]:
 def centred(image: Tensor) -> Tensor:
     """uint8 -> [-0.5, 0.5], straight into the type in which it will be multiplied."""
     device = image.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+    mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if mixed else torch.float32
     return image.to(dtype, copy=True).sub_(127.5).div_(255)  # The difference is exact in bfloat16.
 
 

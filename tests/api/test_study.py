@@ -25,6 +25,7 @@ def fit_scoring(scores, run_dir, frames):
         return [episode._replace(total_reward=score) for episode in real(config, spaces, weights)]
 
     own = {"frames": frames, "eval.episodes": 1, "eval.every_frames": 100, "log.info": "at.step"}
+    own["model.ensemble.members"] = 0  # So that a run that starts from it has a part that is new.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(evaluation, "_evaluate", scored)
         wrapped = {"env.wrappers": [Doubled], "env.kwargs.length": 3}
