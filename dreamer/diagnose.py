@@ -10,15 +10,14 @@ import torch
 
 from dreamer.api.policy import restored
 from dreamer.cli.command import read_settings, run_command
+from dreamer.cli.output import output_path, write_output
 from dreamer.collection.protocol import Job
 from dreamer.diagnosis.measures import measure
 from dreamer.diagnosis.page import conclusion, page, shown
 from dreamer.diagnosis.verdict import checks, suspect
-from dreamer.errors import DreamerError, explain, user_path
 from dreamer.models.agent import Agent
 from dreamer.records import allocate_columns
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
-from dreamer.runs.files import write_durably
 from dreamer.runs.metrics import read_metrics
 from dreamer.settings.config import Whole
 from dreamer.settings.schema import Range
@@ -54,9 +53,7 @@ def main() -> None:
         settings.run_dir, settings.checkpoint, settings.trust, ("env", "model")
     )
     config, run_dir = checkpoint.config, checkpoint.run_dir
-    out = user_path(settings.out) if settings.out else run_dir / "diagnosis.html"
-    if out.is_dir():
-        raise DreamerError(f"out={out} is a folder. Give a file name, such as diagnosis.html.")
+    out = output_path(settings.out, run_dir / "diagnosis.html")
     # The user's terms have no part in what is measured.
     learner = dataclasses.replace(config.learner, terms={})
     cpu, metrics = torch.device("cpu"), read_metrics(run_dir)
@@ -69,11 +66,7 @@ def main() -> None:
     returns = [row["episode/return"] for row in metrics if "episode/return" in row]
     found = checks(measures, returns, learner.horizon)
     title = f"{config.env.name} at {checkpoint.content['counters']['frames']:,} frames"
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_durably(out, page(title, measures, found, metrics).encode())
-    except OSError as error:
-        raise DreamerError(f"Cannot write out={out}. {explain(error)}") from None
+    write_output(out, page(title, measures, found, metrics).encode())
 
     for check in found:
         print(f"{'!' if check.fails else ' '} {check.part:<12}{shown(check):>6}  {check.meaning}")

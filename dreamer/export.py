@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from dreamer.api.policy import load_controller
 from dreamer.cli.command import read_settings, run_command
+from dreamer.cli.output import output_path, write_output
 from dreamer.envs.pictures import Picture
-from dreamer.errors import DreamerError, explain, import_extra, user_path
+from dreamer.errors import import_extra
 from dreamer.models.agent import Controller
 from dreamer.models.rssm import State
 from dreamer.runs.checkpoints import Choice, load_for_use
-from dreamer.runs.files import write_durably
 from dreamer.spaces import FAR, Field, Spaces
 
 TIMED_STEPS = 200
@@ -151,9 +151,7 @@ def main() -> None:
     settings = read_settings(Settings, "export", __doc__)
     runtime = import_extra("onnxruntime", "export")
     checkpoint = load_for_use(settings.run_dir, settings.checkpoint, settings.trust)
-    out = user_path(settings.out) if settings.out else checkpoint.run_dir / "policy.onnx"
-    if out.is_dir():
-        raise DreamerError(f"out={out} is a folder. Give a file name, such as policy.onnx.")
+    out = output_path(settings.out, checkpoint.run_dir / "policy.onnx")
     model, inputs = export_onnx(
         load_controller(checkpoint), checkpoint.spaces, checkpoint.config.env.action_repeat
     )
@@ -165,11 +163,7 @@ def main() -> None:
         start = time.perf_counter()
         session.run(None, inputs)
         seconds.append(time.perf_counter() - start)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_durably(out, model)
-    except OSError as error:
-        raise DreamerError(f"Cannot write out={out}. {explain(error)}") from None
+    write_output(out, model)
     for direction, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
             print(f"{direction:<8}{port.name} {port.type} {port.shape}")
