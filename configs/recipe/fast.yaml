@@ -79,7 +79,7 @@ learner:
   horizon: 8
   imagine_every: 2       # every n-th row starts a rollout
   imagine_from_last: true
-  imagination_noise: 0.3   # share of the prior's deviation with which z is drawn
+  imagination_noise: 0.3   # share of the prior's deviation with which z is drawn; 1 under reinforce
   discount: 0.99
   return_lambda: 0.95
   replay_lambda: 0.7         # along replayed rows; null is return_lambda

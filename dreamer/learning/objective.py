@@ -86,10 +86,12 @@ class Objective:
     def noise(self, batch_size: int, generator: torch.Generator) -> Noise:
         config, latent = self.config, self.agent.world.rssm.latent
         imagined = (config.horizon, len(range(config.length)[self.starts]), batch_size)
+        # Less noise sharpens a gradient through the dynamics, but hides the task's own chance.
+        spread = config.imagination_noise if self.through_dynamics else 1
         return Noise(
             latent.noise((config.length, batch_size), generator),
             self.agent.actor.noise(imagined, generator),
-            latent.noise(imagined, generator) * config.imagination_noise,
+            latent.noise(imagined, generator) * spread,
         )
 
     def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:

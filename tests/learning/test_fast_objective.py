@@ -382,10 +382,13 @@ def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
     assert_gradients_match(learner, expected.gradients)
 
 
-def test_only_the_imagined_latents_get_less_than_unit_noise():
+def test_only_latents_imagined_for_a_gradient_get_less_than_unit_noise():
     config = load_config(["recipe=fast"])
     noise = Learner(config.model, config.learner, STATE_SPACES, Placement(CPU)).noise(0)
     assert [part.std().item() for part in noise] == pytest.approx([1, 1, 0.3], rel=0.05)
+    choices = Spaces((VECTOR,), (CHOICE,))
+    noise = Learner(config.model, config.learner, choices, Placement(CPU)).noise(0)
+    assert noise.prior.std().item() == pytest.approx(1, rel=0.05)
 
 
 def test_only_rows_above_the_free_nats_train_the_latents(learner):
