@@ -90,6 +90,7 @@ learner:
   entropy_target: -1.2       # nats per continuous action, for which the weight above is tuned
   scale_returns: true
   slow_critic_rate: 0.1      # 0 for no slow critic
+  average_rate: 0.01         # of the moving average of weights that is evaluated and exported; 0 for none
   rewards:               # what the actor is paid in imagination
     task: 1              # 0 explores without the task's reward
     disagreement: ${when:${model.ensemble.members},0.3,0}   # over its running mean; below 0 it is a penalty

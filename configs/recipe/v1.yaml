@@ -61,6 +61,7 @@ learner:
   entropy_target: null
   scale_returns: false
   slow_critic_rate: 0
+  average_rate: 0
   rewards: {task: 1, disagreement: 0, fading: false}
   weights:               # a unit Gaussian's loss is half the squared error
     vector: 0.5

@@ -62,6 +62,7 @@ learner:
   entropy_target: null
   scale_returns: true
   slow_critic_rate: 0.02
+  average_rate: 0
   rewards: {task: 1, disagreement: 0, fading: false}
   weights:
     vector: 1

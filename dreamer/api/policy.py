@@ -38,7 +38,12 @@ def load_policy(
 
 def load_controller(checkpoint: Checkpoint) -> Controller:
     model, spaces = checkpoint.config.model, checkpoint.spaces
-    return restored(lambda: Controller(model, spaces, torch.device("cpu")), checkpoint, "agent.")
+    controller = restored(
+        lambda: Controller(model, spaces, torch.device("cpu")), checkpoint, "agent."
+    )
+    if (average := checkpoint.tensors().get("average")) is not None:
+        controller.load_flat(average)
+    return controller
 
 
 def restored(build: Callable[[], Module], checkpoint: Checkpoint, prefix: str) -> Module:

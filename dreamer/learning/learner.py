@@ -19,6 +19,8 @@ from dreamer.spaces import Spaces
 from dreamer.system.devices import Placement
 from dreamer.system.profiling import span
 
+AVERAGED_SHARE = 0.1  # Of the updates so far, the most that the average looks back over.
+
 
 class Update(NamedTuple):
     latents: dict[str, Tensor]  # [B, T, ...]
@@ -52,6 +54,8 @@ class Learner:
         }
         self.parameters = [p for each in self.optimisers.values() for p in each.parameters]
         self._critics = (list(agent.slow_critic.parameters()), list(agent.critic.parameters()))
+        self._acting = agent.acting_tensors()
+        self.average = torch.cat(self._acting) if config.average_rate else None
         self.skips = torch.zeros((), dtype=torch.int64, device=device)
         self.skips_in_a_row = torch.zeros_like(self.skips)
         self._user_parts = user_parts(agent)
@@ -97,6 +101,7 @@ class Learner:
             self._apply(outcome, finite)
             for buffer, old in zip(self._user_buffers, before, strict=True):
                 buffer.copy_(torch.where(finite, buffer, old))
+            self._follow_with_average(finite)
         return Update(outcome.latents, outcome.metrics | norms, self.skips_in_a_row)
 
     def backward(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
@@ -127,16 +132,37 @@ class Learner:
             for buffer, old in zip(self._user_buffers, before, strict=True):
                 buffer.copy_(old)
 
+    def policy(self) -> Tensor:
+        """A copy of the flat acting weights to evaluate and use: their average, if one is kept."""
+        return torch.cat(self._acting) if self.average is None else self.average.clone()
+
+    def restart_average(self) -> None:
+        if self.average is not None:
+            self.average.copy_(torch.cat(self._acting))
+
     def state_dict(self) -> dict[str, Tensor]:
         """Live tensors."""
         tensors = {f"agent.{key}": value for key, value in self.agent.state_dict().items()}
         for name, optimiser in self.optimisers.items():
             tensors |= {f"optimiser.{name}.{k}": v for k, v in optimiser.state_dict().items()}
+        if self.average is not None:
+            tensors["average"] = self.average
         return tensors | {"skips": self.skips}
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         for key, live in self.state_dict().items():
-            live.copy_(tensors[key])
+            if key != "average" or key in tensors:
+                live.copy_(tensors[key])
+        if "average" not in tensors:
+            self.restart_average()
+
+    def _follow_with_average(self, finite: Tensor) -> None:
+        if self.average is not None:
+            updates = 1 + AVERAGED_SHARE * (self.optimisers["actor"].steps - 1).clamp(min=0)
+            rate = (1 / updates).clamp(min=self.config.average_rate) * finite
+            live = torch.cat(self._acting)
+            blend = self.average.lerp(live, rate)  # NaN where a user's buffer is infinite.
+            torch.where(blend.isfinite(), blend, live, out=self.average)
 
     def _apply(self, outcome: Outcome, finite: Tensor) -> None:
         for step in self._steps:

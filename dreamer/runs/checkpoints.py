@@ -167,8 +167,8 @@ def _sha256(text: str) -> str:
 
 
 def weights_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of a learner's tensors, the networks and their statistics, without the optimisers."""
-    return {key: tensor for key, tensor in tensors.items() if key.startswith("agent.")}
+    """Of a learner's tensors, the networks, statistics and average, without the optimisers."""
+    return {key: tensor for key, tensor in tensors.items() if key.startswith(("agent.", "average"))}
 
 
 def load_newest(run_dir: str | Path, choice: Choice = "latest", key: str = "run_dir") -> Checkpoint:

@@ -208,6 +208,7 @@ class LearnerConfig:
     entropy_target: float | None
     scale_returns: bool
     slow_critic_rate: Fraction
+    average_rate: Fraction
     rewards: RewardWeights
     weights: LossWeights
     optimiser: OptimiserConfig

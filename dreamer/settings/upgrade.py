@@ -40,6 +40,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.imagination_noise": 1.0,
     "learner.vector_limit": None,
     "learner.expectile": 0.5,
+    "learner.average_rate": 0.0,
     "env.factory": None,
     "env.wrappers": [],
     "log.info": [],

@@ -113,7 +113,8 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
 
 def _restore(learner: Learner, checkpoint: Checkpoint) -> None:
     tensors = checkpoint.tensors()
-    check_tensors(tensors, learner.state_dict())
+    needed = {key: live for key, live in learner.state_dict().items() if key != "average"}
+    check_tensors(tensors, needed)
     learner.load_state_dict(tensors)
 
 

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from dreamer.collection.evaluation import Evaluator
 from dreamer.errors import explain
@@ -151,7 +150,7 @@ class Reports:
             self._evaluating_at = self._monitor.counters.frames
             with self._timers("reporting"), self._stop.interruptible():  # Inline, it plays here.
                 self._best.nominate(self._monitor.state_dict())
-                self._evaluator.start(torch.cat(self._learner.agent.acting_tensors()).cpu())
+                self._evaluator.start(self._learner.policy().cpu())
 
     @_optional
     def _collect_evaluation(self) -> None:

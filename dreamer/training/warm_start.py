@@ -1,7 +1,7 @@
 """`init_from`: a new run that starts from another's weights."""
 
 from dreamer.learning.learner import Learner
-from dreamer.runs.checkpoints import Checkpoint, load_newest, weights_of
+from dreamer.runs.checkpoints import Checkpoint, load_newest
 from dreamer.runs.compatibility import check_tensors, check_transferable
 from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
@@ -18,8 +18,9 @@ def find_source(config: Config, spaces: Spaces) -> Checkpoint | None:
 
 def start_from(source: Checkpoint, learner: Learner) -> None:
     """Optimisers start afresh, and so does a term of the objective that the source lacks."""
-    stored, live = source.tensors(), weights_of(learner.state_dict())
+    stored, live = source.tensors(), learner.agent.state_dict(prefix="agent.")
     live = {key: tensor for key, tensor in live.items() if key in stored or "terms." not in key}
     check_tensors(stored, live)
     for key, tensor in live.items():
         tensor.copy_(stored[key])
+    learner.restart_average()

@@ -10,8 +10,10 @@ from support import SMALL, assert_identical, files_in, run_main, values
 
 import dreamer
 from dreamer import evaluate, export
+from dreamer.api.policy import restored
 from dreamer.collection import evaluation
 from dreamer.errors import DreamerError
+from dreamer.models.agent import Controller
 from dreamer.runs.checkpoints import load_newest, weights_of
 
 
@@ -36,6 +38,12 @@ def flat(policy):
     return torch.cat(policy._controller.acting_tensors())
 
 
+def live_weights(run_dir):
+    saved = load_newest(run_dir)
+    controller = Controller(saved.config.model, saved.spaces, torch.device("cpu"))
+    return torch.cat(restored(lambda: controller, saved, "agent.").acting_tensors())
+
+
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory):
     return fit_scoring([1.0, 5.0, 2.0], tmp_path_factory.mktemp("scored"), 300)
@@ -47,6 +55,7 @@ def test_best_is_the_very_weights_that_scored_highest_even_across_a_resume(score
     assert values(run.metrics(), "eval/is_success") == [1, 1, 1]
     assert not torch.equal(evaluated[1], evaluated[2])
     assert_identical([flat(run.policy("best")), flat(run.policy())], evaluated[1:])
+    assert not torch.equal(evaluated[2], live_weights(run.path))  # They are the average.
     copy = shutil.copytree(run.path, tmp_path / "run")
     assert_identical(flat(fit_scoring([4.0], copy, 390)[0].policy("best")), evaluated[1])
     _, later = fit_scoring([6.0, 0.0], copy, 590)
@@ -99,7 +108,9 @@ def test_init_from_gives_a_new_run_the_weights_and_nothing_else(scored, tmp_path
     tensors, theirs = load_newest(tmp_path).tensors(), load_newest(source).tensors()
     fresh = weights_of(tensors).keys() - theirs.keys()
     assert fresh and all("ensemble" in key for key in fresh)
-    assert_identical({key: tensors[key] for key in weights_of(theirs)}, weights_of(theirs))
+    networks = {key: tensor for key, tensor in theirs.items() if key.startswith("agent.")}
+    assert_identical({key: tensors[key] for key in networks}, networks)
+    assert_identical(flat(run.policy()), live_weights(source))
     assert (tensors["optimiser.model.steps"], run.metrics()[-1]["updates"]) == (0, 0)
     assert run.metrics()[-1]["frames"] < 100
     with pytest.raises(DreamerError, match="no best checkpoint"):

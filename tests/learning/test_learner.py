@@ -15,6 +15,7 @@ from support import (
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
 from dreamer.learning.objective import Noise
+from dreamer.models.agent import Agent
 from dreamer.runs.tensor_files import read_tensors, write_tensors
 
 
@@ -30,6 +31,38 @@ def test_resuming_from_a_file_is_bit_for_bit(recipe, tmp_path):
     resumed = awaken(make_learner(f"recipe={recipe}"))
     resumed.load_state_dict(read_tensors(tmp_path / "state"))
     assert_identical(snapshot(run(resumed, range(3, 6))), snapshot(straight))
+
+
+def acting(learner):
+    return torch.cat(learner.agent.acting_tensors())
+
+
+def test_the_policy_is_an_average_that_forgets_the_first_updates_quickly():
+    learner, expected = make_learner("learner.average_rate=0.8"), 0
+    for update, rate in enumerate([1, 1 / 1.1, 1 / 1.2, 0.8, 0.8]):
+        learner.update(random_batch(learner, update), learner.noise(update))
+        expected = (1 - rate) * expected + rate * acting(learner).double()
+        torch.testing.assert_close(learner.policy().double(), expected, rtol=0, atol=1e-6)
+    assert (learner.policy() - acting(learner)).abs().max() > 1e-4
+
+
+def test_averaging_changes_no_update_and_can_begin_at_a_resume():
+    plain, averaged = make_learner("learner.average_rate=0"), make_learner()
+    for update in range(3):
+        for learner in (plain, averaged):
+            learner.update(random_batch(learner, update), learner.noise(update))
+    assert_identical(snapshot(averaged), snapshot(plain) | {"average": averaged.policy()})
+    averaged.load_state_dict(plain.state_dict())
+    assert_identical([averaged.policy(), plain.policy()], [acting(plain)] * 2)
+
+
+def test_an_infinite_buffer_stays_so_in_the_average(monkeypatch):
+    held = Agent.acting_tensors
+    monkeypatch.setattr(Agent, "acting_tensors", lambda a: [*held(a), torch.tensor([-math.inf])])
+    learner = make_learner()
+    learner.update(random_batch(learner), learner.noise(0))
+    assert (learner.policy() == -math.inf).sum() == 1
+    assert not learner.policy().isnan().any()
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
