@@ -27,8 +27,7 @@ def test_a_device_goes_on_through_updates_saves_and_evaluations(tmp_path, monkey
     # The spaces are read without a command, and then there is one connection.
     assert [word for word in words if word != "command"] == ["open", "closing", "closed"] * 2
     assert words[:4] == ["open", "closing", "closed", "open"]
-    # On a busy machine, the device can go from under 250 frames to the end within one update.
-    assert [row["eval/return"] for row in rows if "eval/return" in row] in ([55, 55], [55])
+    assert [row["eval/return"] for row in rows if "eval/return" in row] == [55, 55]
     assert assert_stored_rows_are_whole(run_dir) > 400
     status = next(row for row in reversed(rows) if "learner/train_ratio" in row)
     assert status["learner/train_ratio"] == pytest.approx(16 * status["updates"] / status["steps"])
