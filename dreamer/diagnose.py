@@ -58,7 +58,7 @@ def main() -> None:
     learner = dataclasses.replace(config.learner, terms={})
     cpu, metrics = torch.device("cpu"), read_metrics(run_dir)
     agent = restored(
-        lambda: Agent(config.model, learner, checkpoint.spaces, cpu), checkpoint, "agent."
+        lambda: Agent(config.model, learner, checkpoint.spaces, cpu), checkpoint.tensors(), "agent."
     )
 
     rows = play(checkpoint, agent, settings.steps, settings.seed)

@@ -38,19 +38,17 @@ def load_policy(
 
 def load_controller(checkpoint: Checkpoint) -> Controller:
     model, spaces = checkpoint.config.model, checkpoint.spaces
-    controller = restored(
-        lambda: Controller(model, spaces, torch.device("cpu")), checkpoint, "agent."
-    )
-    if (average := checkpoint.tensors().get("average")) is not None:
-        controller.load_flat(average)
+    tensors = checkpoint.tensors()
+    controller = restored(lambda: Controller(model, spaces, torch.device("cpu")), tensors, "agent.")
+    if "average" in tensors:
+        controller.load_flat(tensors["average"])
     return controller
 
 
-def restored(build: Callable[[], Module], checkpoint: Checkpoint, prefix: str) -> Module:
-    """Networks for use, with the checkpoint's tensors under `prefix`."""
+def restored(build: Callable[[], Module], tensors: dict[str, torch.Tensor], prefix: str) -> Module:
+    """Networks for use, with a checkpoint's tensors under `prefix`."""
     with torch.random.fork_rng(devices=[]):  # Building draws weights; spare the caller's seed.
         module = build().float()
-    tensors = checkpoint.tensors()
     check_tensors(tensors, module.state_dict(prefix=prefix))
     module.load_state_dict({key: tensors[prefix + key] for key in module.state_dict()})
     return module.eval().requires_grad_(False)

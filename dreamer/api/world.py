@@ -28,7 +28,7 @@ def load_world_model(
     """A run's world model, on the CPU. The arguments are those of `load_policy`."""
     saved = load_for_use(run_dir, checkpoint, trust)
     config, spaces = saved.config, saved.spaces
-    world = restored(lambda: WorldModel(config.model, spaces), saved, "agent.world.")
+    world = restored(lambda: WorldModel(config.model, spaces), saved.tensors(), "agent.world.")
     return LoadedWorldModel(world, spaces, config)
 
 

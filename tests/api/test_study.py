@@ -41,7 +41,7 @@ def flat(policy):
 def live_weights(run_dir):
     saved = load_newest(run_dir)
     controller = Controller(saved.config.model, saved.spaces, torch.device("cpu"))
-    return torch.cat(restored(lambda: controller, saved, "agent.").acting_tensors())
+    return torch.cat(restored(lambda: controller, saved.tensors(), "agent.").acting_tensors())
 
 
 @pytest.fixture(scope="module")
