@@ -37,6 +37,21 @@ def each_key_holds_what_dm_control_itself_gives(wrappers):
     assert ours.spaces.image_shape == (32, 48, 6)
 
 
+def coarse_shapes_keep_edges_closer_to_the_full_picture():
+    def picture(*settings):
+        config = small_config("env=ball_in_cup", "env.obs=pixels", *settings)
+        env = make_environment(config.env, 3)
+        seen = env.reset()["image"].astype(float)
+        env.close()
+        return seen
+
+    full = picture("env.cheap_rendering=false", "env.coarse_shapes=false")
+    np.testing.assert_equal(picture("env.cheap_rendering=false"), full)
+    coarse, jagged = picture(), picture("env.coarse_shapes=false")
+    top = slice(32)  # The cup, above its shadow.
+    assert 0 < np.square(coarse - full)[top].sum() < np.square(jagged - full)[top].sum() / 2
+
+
 def such_a_run_resumes_reports_and_exports(tmp_path):
     settings = (*ROBOT, "collector=inline", "log.report_every_frames=1000")
     train_here(tmp_path, *settings, "frames=200")
@@ -63,4 +78,5 @@ def such_a_run_resumes_reports_and_exports(tmp_path):
 if __name__ == "__main__":
     for wrappers in ("[]", "[gymnasium:Wrapper]"):
         each_key_holds_what_dm_control_itself_gives(wrappers)
+    coarse_shapes_keep_edges_closer_to_the_full_picture()
     such_a_run_resumes_reports_and_exports(Path(sys.argv[1]))

@@ -7,6 +7,7 @@ train_ratio: ${per_size:32,64,128,256}   # rows trained on per agent step
 env:
   action_repeat: 2
   cheap_rendering: true  # no shadows, reflections or multisampling
+  coarse_shapes: true    # with it, round shapes have few faces, which pays for multisampling
 
 collector:
   envs: 4                # in total, over all workers

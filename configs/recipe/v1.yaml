@@ -4,7 +4,7 @@
 recipe: v1
 train_ratio: 500
 
-env: {action_repeat: 2, cheap_rendering: false}
+env: {action_repeat: 2, cheap_rendering: false, coarse_shapes: false}
 collector: {envs: 1}
 prefill: {steps: 2500, random: true, updates: 100}
 replay: {capacity: 5_000_000, online: false, recency: 1}

@@ -5,7 +5,7 @@ recipe: v3
 size: ${per_obs:1m,200m}
 train_ratio: ${per_obs:1024,256}
 
-env: {action_repeat: 1, cheap_rendering: false}
+env: {action_repeat: 1, cheap_rendering: false, coarse_shapes: false}
 collector: {envs: 16}
 prefill: {steps: 2048, random: false, updates: 0}   # 16 streams then hold 16 x 64 windows
 replay: {capacity: 5_000_000, online: true, recency: 1}

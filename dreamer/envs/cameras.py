@@ -69,10 +69,20 @@ class Cameras:
         if index >= max(1, count):
             raise DreamerError(f"env.camera must be below {max(1, count)} for {config.name}.")
         if config.cheap_rendering:
-            physics.model.vis.quality.offsamples = 0
-            physics.model.vis.quality.shadowsize = 0
+            cheapen(physics.model.vis.quality, coarse=config.coarse_shapes and bool(self.ids))
         camera = Camera(physics, height, width, index if count else FREE_CAMERA)
         if config.cheap_rendering:
             camera.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
             camera.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
         return camera
+
+
+def cheapen(quality: Any, coarse: bool) -> None:
+    """Change a model's `vis.quality`, before its first picture."""
+    quality.shadowsize = 0
+    if coarse:
+        # Software spends its time on faces smaller than a pixel. Multisampling stays, since it
+        # shows movements that are smaller than one.
+        quality.numslices, quality.numstacks, quality.numquads = 8, 4, 1
+    else:
+        quality.offsamples = 0

@@ -31,6 +31,7 @@ class EnvConfig:
     camera: list[Whole]
     image_size: list[Count]
     cheap_rendering: bool
+    coarse_shapes: bool
     id: str | None
     factory: str | None
     kwargs: dict[str, Any]

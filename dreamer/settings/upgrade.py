@@ -11,6 +11,7 @@ FORMAT = 2  # Of a checkpoint. An earlier version refuses a later format.
 ADDED_SETTINGS: dict[str, Any] = {
     "env.action_mask": None,
     "env.image_size": 64,
+    "env.coarse_shapes": False,
     "env.batched": False,
     "env.instances": "many",
     "env.close_timeout": 10.0,
