@@ -10,6 +10,8 @@ import gymnasium
 import numpy as np
 from PIL import Image
 
+from dreamer.envs.cameras import cheapen
+
 SIDE = 64
 BLOB = 12  # Pixels between the backdrop's random colours.
 BLOBS = 32  # Along each side of it.
@@ -30,8 +32,8 @@ class Walker(gymnasium.Env[Any, Any]):
         from dm_control.mujoco import Camera
 
         self.render_mode, self._env = render_mode, suite.load("walker", "walk")
-        quality = self._env.physics.model.vis.quality
-        quality.offsamples = quality.shadowsize = 0  # As env.cheap_rendering has it.
+        # Multisampling would blend the walker's edge with black, and so outline it.
+        cheapen(self._env.physics.model.vis.quality, coarse=False)
         self._camera = Camera(self._env.physics, SIDE, SIDE, 0)
         for name in ("SHADOW", "REFLECTION", "SKYBOX", "HAZE"):
             self._camera.scene.flags[getattr(mujoco.mjtRndFlag, f"mjRND_{name}")] = False

@@ -6,8 +6,8 @@ train_ratio: ${per_size:32,64,128,256}   # rows trained on per agent step
 
 env:
   action_repeat: 2
-  cheap_rendering: true  # no shadows, reflections or multisampling
-  coarse_shapes: true    # with it, round shapes have few faces, which pays for multisampling
+  cheap_rendering: true  # no shadows or reflections
+  coarse_shapes: true    # with it: few faces on observed round shapes; false drops multisampling instead
 
 collector:
   envs: 4                # in total, over all workers
@@ -40,9 +40,9 @@ model:
     encoder_layers: 1
     decoder_layers: 2
   image:
-    network: patch
+    network: thumbnail
     channels: ${per_size:16,24,48,64}
-    objective: reconstruction
+    objective: thumbnail
   reward:
     layers: 2
     width: ${per_size:64,128,512,1024}
@@ -75,6 +75,7 @@ learner:
   context: state         # what a window takes from the row before it: state, action or none
   scale_rewards: true    # divide rewards by their running root mean square
   vector_limit: 24       # a longer vector weighs only as much as this many values; null for no limit
+  image_compression: 4   # with images, the representation weight is this many times as great
   free_nats: 1
   floor_after_mean: false
   horizon: 8
@@ -100,6 +101,8 @@ learner:
     vector: 6
     category: 10
     image: 3
+    thumbnail: 15
+    motion: 10
     agreement: 1
     reward: 10
     continuation: 10

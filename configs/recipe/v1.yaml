@@ -45,6 +45,7 @@ learner:
   context: action
   scale_rewards: false
   vector_limit: null
+  image_compression: 1
   free_nats: 3
   floor_after_mean: true
   horizon: 15
@@ -67,6 +68,8 @@ learner:
     vector: 0.5
     category: 1
     image: 0.5
+    thumbnail: 15
+    motion: 10
     agreement: 1
     reward: 0.5
     continuation: 10

@@ -46,6 +46,7 @@ learner:
   context: state
   scale_rewards: false
   vector_limit: null
+  image_compression: 1
   free_nats: 1
   floor_after_mean: false
   horizon: 15
@@ -68,6 +69,8 @@ learner:
     vector: 1
     category: 1
     image: 1
+    thumbnail: 15
+    motion: 10
     agreement: 0.05
     reward: 1
     continuation: 1

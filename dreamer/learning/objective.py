@@ -23,6 +23,7 @@ from dreamer.system.profiling import span
 
 MOMENTS_RATE = 0.002
 SATURATED = 0.99
+PICTURES = ("image", "thumbnail")
 
 Named = dict[str, Tensor]
 
@@ -69,7 +70,9 @@ class Objective:
             *(frozen.world.rssm, agent.actor, self.through_dynamics),
             carries_gradient=self.through_dynamics,
         )
-        self.embed = execution.rowwise(embed, agent.world)
+        # The kernels would copy each picture to float32, even where only its thumbnail is read.
+        has_images = agent.world.decoder.image is not None
+        self.embed = (execution.stage if has_images else execution.rowwise)(embed, agent.world)
         self.term_losses = execution.rowwise(term_losses, agent)
         self.other_losses = [
             execution.stage(other_loss, term, agent.world)
@@ -125,7 +128,7 @@ class Objective:
             *(window.last_action.flatten(0, 1), window.reward.flatten()),
             *(window.is_first.flatten(), window.is_terminal.flatten()),
         )
-        fusable = {key: x for key, x in window.observation.items() if key != "image"}
+        fusable = {key: x for key, x in window.observation.items() if key not in PICTURES}
         losses = self.term_losses(steps._replace(observation=fusable))
         for other in self.other_losses:
             losses |= other(steps)
@@ -239,13 +242,22 @@ class Objective:
         return self.score(per_row._make(x.unflatten(0, imagined.shape[:2]) for x in per_row))
 
     def _standardised(self, window: Window) -> tuple[Window, dict[str, Tensor]]:
-        """The window with rewards in the agent's unit, and the moments after seeing it."""
+        """The window with thumbnails and with rewards in the agent's unit, and new moments."""
         agent, statistics = self.agent, {}
         if self.standardise and "vector" in window.observation:
             vectors = self.gather(window.observation["vector"])
             statistics["world.encoder.moments"] = updated_moments(
                 agent.world.encoder.moments, vectors, MOMENTS_RATE, typical(vectors)
             )
+        if (thumbnails := agent.world.encoder.thumbnails) is not None:
+            raw = thumbnails.raw(window.observation["image"])
+            # A window's rows look alike, so its first stands for them.
+            firsts = self.gather(raw[: window.reward.shape[1]])
+            statistics["world.encoder.thumbnails.moments"] = updated_moments(
+                thumbnails.moments, firsts, MOMENTS_RATE
+            )
+            observation = window.observation | {"thumbnail": thumbnails.standardised(raw)}
+            window = window._replace(observation=observation)
         if self.config.scale_rewards:
             # Updated before use, so that the first reward after a long drought is not huge.
             rewards = self.gather(window.reward.view(-1, 1))

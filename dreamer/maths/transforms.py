@@ -31,6 +31,11 @@ def typical(samples: Tensor) -> Tensor:
     return finite & ((low > high) | ((samples >= low - margin) & (samples <= high + margin)))
 
 
+def unit_moments(size: int) -> Tensor:
+    """[3, size]: mean 0 and variance 1, from no batches."""
+    return torch.stack([torch.zeros(size), torch.ones(size), torch.zeros(size)])
+
+
 def updated_moments(
     moments: Tensor, samples: Tensor, slowest_rate: float, counted: Tensor | None = None
 ) -> Tensor:

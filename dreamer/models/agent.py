@@ -14,6 +14,9 @@ from dreamer.models.world import StateEstimator, WorldModel
 from dreamer.settings.config import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 
+# The optimiser does not mind the scale of a decoder's own gradient, but the model shares its clip.
+ILLUSTRATION_WEIGHT = 0.01
+
 
 class Controller(nn.Module):
     """The parts that choose actions. Collectors and exported policies hold only these."""
@@ -62,6 +65,10 @@ class Agent(nn.Module):
         self.loss_weights = dataclasses.asdict(learner.weights) | {"mask": learner.weights.category}
         if learner.vector_limit and spaces.vector_size > learner.vector_limit:
             self.loss_weights["vector"] *= learner.vector_limit / spaces.vector_size
+        if spaces.image_channels:
+            self.loss_weights["representation"] *= learner.image_compression
+        if config.image.objective != "reconstruction":
+            self.loss_weights["image"] *= ILLUSTRATION_WEIGHT
         self.loss_weights["cloning"] = 1.0  # Its weight comes with each window.
         self.loss_weights |= {name: term.weight for name, term in learner.terms.items()}
 

@@ -7,17 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from dreamer.maths.distributions import one_hot
-from dreamer.maths.transforms import symexp, symlog
+from dreamer.maths.transforms import symexp, symlog, unit_moments
 from dreamer.models.images import IMAGE_ENCODERS, centred
 from dreamer.models.layers import MLP
+from dreamer.models.thumbnails import Thumbnails
 from dreamer.models.user_parts import build_user_encoders
 from dreamer.settings.config import ModelConfig
 from dreamer.spaces import FAR, READ_KINDS, Kind, Spaces
-
-
-def unit_moments(size: int) -> Tensor:
-    """[3, size]: mean 0 and variance 1, from no batches."""
-    return torch.stack([torch.zeros(size), torch.ones(size), torch.zeros(size)])
 
 
 class Encoder(nn.Module):
@@ -38,6 +34,11 @@ class Encoder(nn.Module):
             self.vector = MLP(
                 config.layer, inputs, config.vector.width, config.vector.encoder_layers
             )
+        self._reads_thumbnails = config.image.network == "thumbnail"
+        needed = self._reads_thumbnails or config.image.objective == "thumbnail"
+        self.thumbnails = (
+            Thumbnails(spaces.image_shape) if needed and spaces.image_channels else None
+        )
         if width["image"]:
             shape = (*spaces.image_shape[:2], width["image"])
             self.image = IMAGE_ENCODERS[config.image.network](config, shape)
@@ -65,17 +66,21 @@ class Encoder(nn.Module):
         return symexp(target) * self._spread() + self.moments[0]
 
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
-        """[N, ...] per key -> [N, outputs]"""
+        """[N, ...] per key -> [N, outputs]. A `thumbnail` of the image is used if there is one."""
         parts = [encoder(observation) for encoder in self.own]
         targets = self.targets({key: x for key, x in observation.items() if key != "image"})
         inputs = {**observation, **targets}
+        if self._reads_thumbnails and self.thumbnails is not None:
+            made = "thumbnail" in inputs
+            inputs["image"] = inputs["thumbnail"] if made else self.thumbnails(inputs["image"])
         vector, category, image = (
             [inputs[kind][..., start:end] for start, end in self._left[kind]] for kind in READ_KINDS
         )
         if self.vector is not None:
             parts.append(self.vector(torch.cat([*vector, *category], -1)))
         if self.image is not None:
-            parts.append(self.image(centred(image[0] if len(image) == 1 else torch.cat(image, -1))))
+            joined = image[0] if len(image) == 1 else torch.cat(image, -1)
+            parts.append(self.image(joined if self._reads_thumbnails else centred(joined)))
         return torch.cat(parts, -1)
 
     def _spread(self) -> Tensor:

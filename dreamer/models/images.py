@@ -1,7 +1,7 @@
 """Image encoders and decoders.
 
-An encoder maps [N, height, width, C] in [-0.5, 0.5] to [N, outputs]. A decoder maps a state to
-[N, height, width, C] in [0, 1].
+An encoder maps [N, height, width, C] in [-0.5, 0.5], or its thumbnail, to [N, outputs]. A decoder
+maps a state to [N, height, width, C] in [0, 1].
 """
 
 import math
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dreamer.models.layers import MLP, Activation, BlockLinear, Conv, Linear
 from dreamer.models.rssm import State
+from dreamer.models.thumbnails import THUMBNAIL_CELL
 from dreamer.settings.config import GROUPS, LayerConfig, ModelConfig
 
 SHRINKAGE = 16  # Pixels per side of a cell of the coarsest feature map.
@@ -82,6 +83,15 @@ def _coarsened(weight: Tensor, axis: int) -> Tensor:
     a, b, c, d, e = weight.unbind(axis)
     even, odd = (a + b, c + d, e), (a, b + c, d + e)
     return torch.stack([torch.stack(even, axis), torch.stack(odd, axis)])
+
+
+class ThumbnailEncoder(nn.Sequential):
+    """One layer on the thumbnail."""
+
+    def __init__(self, config: ModelConfig, shape: Shape) -> None:
+        inputs = math.prod(shape) // THUMBNAIL_CELL**2
+        super().__init__(nn.Flatten(), MLP(config.layer, inputs, config.rssm.width))
+        self.outputs = config.rssm.width
 
 
 class PatchEncoder(nn.Sequential):
@@ -189,12 +199,16 @@ class StridedDecoder(ImageDecoder):
         return self.stages(self.point(state.features())[:, None, None]).float() + 0.5
 
 
-IMAGE_ENCODERS: dict[str, type[PatchEncoder | PooledEncoder | StridedEncoder]] = {
+IMAGE_ENCODERS: dict[
+    str, type[ThumbnailEncoder | PatchEncoder | PooledEncoder | StridedEncoder]
+] = {
+    "thumbnail": ThumbnailEncoder,
     "patch": PatchEncoder,
     "pooled": PooledEncoder,
     "strided": StridedEncoder,
 }
 IMAGE_DECODERS: dict[str, type[PatchDecoder | PooledDecoder | StridedDecoder]] = {
+    "thumbnail": PatchDecoder,
     "patch": PatchDecoder,
     "pooled": PooledDecoder,
     "strided": StridedDecoder,

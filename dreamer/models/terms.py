@@ -1,5 +1,6 @@
 """The named terms whose weighted sum trains the world model."""
 
+import math
 from functools import reduce
 from operator import add
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from dreamer.models.layers import MLP, Linear, initial_weight
 from dreamer.models.rssm import RSSM
+from dreamer.models.thumbnails import Shrink
 from dreamer.models.world import WorldModel
 from dreamer.settings.config import LearnerConfig, ModelConfig
 
@@ -100,6 +102,43 @@ class Agreement(Term):
         return {"agreement": loss.expand_as(steps.reward)}
 
 
+class ThumbnailPrediction(Term):
+    """In place of a decoder: a state should tell its thumbnail, halved, and how that just changed.
+
+    The change is too faint to matter in the thumbnail's own error, but it holds the velocities.
+    Each error is a share of its target's mean square, so neither grows with the image.
+    """
+
+    fusable = False
+
+    def __init__(self, learner: LearnerConfig, config: ModelConfig, world: WorldModel) -> None:
+        super().__init__(thumbnail=learner.weights.thumbnail, motion=learner.weights.motion)
+        assert world.encoder.thumbnails is not None
+        style, width = config.layer, config.rssm.width
+        self.length, self.halve = learner.length, Shrink(world.encoder.thumbnails.shape, 2)
+        self.head = nn.Sequential(
+            MLP(style, world.rssm.feature_size, width),
+            Linear(style, width, 2 * math.prod(self.halve.shape), scale=0.1),
+        )
+
+    def forward(self, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
+        seen = self.halve(steps.observation["thumbnail"]).flatten(1)
+        windows = len(seen) // self.length  # Rows are [T * B], so this many back is a step back.
+        known = F.pad(~steps.is_first[windows:], (windows, 0))
+        change = (seen - seen.roll(windows, 0)) * known[:, None]
+        guesses = self.head(steps.features).float().chunk(2, -1)
+        return {
+            "thumbnail": _relative_error(guesses[0], seen, torch.ones_like(known)),
+            "motion": _relative_error(guesses[1], change, known),
+        }
+
+
+def _relative_error(guess: Tensor, target: Tensor, known: Tensor) -> Tensor:
+    """[N]: of `guess` [N, D] from `target` over its root mean square. Both are 0 unless `known`."""
+    size = (target.square().mean(-1).sum() / known.sum().clamp(min=1)).sqrt()
+    return (guess - target / (size + 1e-4)).square().mean(-1) * known
+
+
 class Reward(Term):
     def forward(self, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
         return {"reward": world.reward_head.loss(world.reward_head(steps.features), steps.reward)}
@@ -167,12 +206,12 @@ class Ensemble(Term):
 def build_terms(model: ModelConfig, learner: LearnerConfig, world: WorldModel) -> nn.ModuleDict:
     """Those that have a weight above 0."""
     weights, has_images = learner.weights, world.decoder.image is not None
-    decoder_free = has_images and model.image.objective == "agreement"
+    objective = model.image.objective if has_images else None
     terms = {
         "reconstruction": Reconstruction(
             **{kind: getattr(weights, kind) for kind in world.decoder.kinds if kind != "image"}
         ),
-        "image": (Illustration if decoder_free else ImageReconstruction)(
+        "image": (ImageReconstruction if objective == "reconstruction" else Illustration)(
             image=weights.image * has_images
         ),
         "reward": Reward(reward=weights.reward),
@@ -183,7 +222,9 @@ def build_terms(model: ModelConfig, learner: LearnerConfig, world: WorldModel) -
     }
     built = {name: term for name, term in terms.items() if term.names}
     # Those with weights of their own are there at any loss weight, since a resume may change that.
-    if decoder_free:
+    if objective == "thumbnail":
+        built["thumbnail"] = ThumbnailPrediction(learner, model, world)
+    if objective == "agreement":
         built["agreement"] = Agreement(weights.agreement, model, world)
     if model.ensemble.members:
         built["ensemble"] = Ensemble(weights.ensemble, model, world.rssm)

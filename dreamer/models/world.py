@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from dreamer.maths.transforms import unit_moments
 from dreamer.models.decoder import Decoder
-from dreamer.models.encoder import Encoder, unit_moments
+from dreamer.models.encoder import Encoder
 from dreamer.models.heads import ContinuationHead, make_head
 from dreamer.models.rssm import RSSM, State
 from dreamer.settings.config import ModelConfig

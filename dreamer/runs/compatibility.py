@@ -108,7 +108,8 @@ def check_transferable(source: Checkpoint, config: Config, spaces: Spaces) -> No
     if (had := _interface(source.spaces)) != (has := _interface(spaces)):
         raise DreamerError(f"{start} its agent has {had}, but {config.env.name} needs {has}.")
     changes = differences(theirs, config)
-    free = (*FREE, "model.ensemble.")  # A run may take up exploring, or leave it.
+    unused = () if spaces.image_channels else ("model.image.",)
+    free = (*FREE, *unused, "model.ensemble.")  # A run may take up exploring, or leave it.
     if keys := [key for key in changes if key.startswith("model.") and not key.startswith(free)]:
         keys = [key for key in ("recipe", "size") if key in changes] or keys
         stored = flatten(dataclasses.asdict(theirs))

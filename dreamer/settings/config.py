@@ -90,9 +90,9 @@ class VectorConfig:
 
 @dataclass(frozen=True)
 class ImageConfig:
-    network: Literal["patch", "pooled", "strided"]
+    network: Literal["thumbnail", "patch", "pooled", "strided"]
     channels: Count
-    objective: Literal["reconstruction", "agreement"]
+    objective: Literal["thumbnail", "reconstruction", "agreement"]
 
 
 @dataclass(frozen=True)
@@ -151,6 +151,8 @@ class LossWeights:
     vector: NonNegative
     category: NonNegative
     image: NonNegative
+    thumbnail: NonNegative
+    motion: NonNegative
     agreement: NonNegative
     reward: NonNegative
     continuation: NonNegative
@@ -193,6 +195,7 @@ class LearnerConfig:
     context: Literal["state", "action", "none"]
     scale_rewards: bool
     vector_limit: Count | None
+    image_compression: Positive
     free_nats: NonNegative
     floor_after_mean: bool
     horizon: Annotated[int, Range(2)]

@@ -104,6 +104,7 @@ def test_a_change_of_the_actions_is_refused(scored):
 def test_init_from_gives_a_new_run_the_weights_and_nothing_else(scored, tmp_path):
     source = scored[0].path
     settings = SMALL | {"init_from": source, "frames": 40, "seed": 5, "model.ensemble.members": 2}
+    settings["model.image.network"] = "patch"  # Of no account without images.
     run = dreamer.fit("toy_envs:Counter-v0", tmp_path, settings=settings)
     tensors, theirs = load_newest(tmp_path).tensors(), load_newest(source).tensors()
     fresh = weights_of(tensors).keys() - theirs.keys()

@@ -6,10 +6,12 @@ It takes only widths from the weights, which it reads by their stored names.
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
+from PIL import Image
 from support import (
     CHOICE,
     CPU,
@@ -28,7 +30,8 @@ from dreamer.training.run_settings import load_config
 
 WEIGHTS = {"vector": 6, "category": 10, "image": 3, "reward": 10, "continuation": 10}
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1}
-WEIGHTS |= {"replay_value": 2, "ensemble": 0.1}
+WEIGHTS |= {"replay_value": 2, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
+THUMBNAIL_MOMENTS = "world.encoder.thumbnails.moments"
 LAMBDA, ENTROPY, VALUE_UNIT, CLIP, SLOW_RATE = 0.95, 0.005, 20, 20, 0.1
 REPLAY_LAMBDA, ENTROPY_TARGET, BONUS, DISCOUNT, EXPECTILE = 0.7, -1.2, 0.3, 0.99, 0.3
 # What each optimiser moves.
@@ -36,11 +39,23 @@ PARTS = {"model": ("world", "terms")}
 PARTS |= {"actor": ("actor",), "critic": ("critic",)}
 
 
+def shrunk(images, side):
+    """[N, H, W, C] -> [N, side, side, C], by Pillow."""
+    planes = [Image.fromarray(x.float().numpy()) for x in images.movedim(3, 1).flatten(0, 1)]
+    small = np.stack([plane.resize((side, side), Image.Resampling.BILINEAR) for plane in planes])
+    return torch.tensor(small).double().unflatten(0, (len(images), -1)).movedim(1, 3)
+
+
 class Networks:
     """The forward passes, over a dictionary of tensors."""
 
     def __init__(self, tensors, spaces):
         self.w, self.spaces = tensors, spaces
+        self.has_thumbnails = THUMBNAIL_MOMENTS in tensors
+
+    def thumbnail(self, image):
+        mean, variance, _ = self.w[THUMBNAIL_MOMENTS]
+        return (shrunk(image, 16) - mean.view(16, 16, 3)) / (variance.mean() + 255**-2).sqrt()
 
     def linear(self, name, x):
         return x @ self.w[f"{name}.weight"].T + self.w[f"{name}.bias"]
@@ -76,7 +91,10 @@ class Networks:
     def encode(self, targets):
         flat = torch.cat([targets[key] for key in ("vector", "category") if key in targets], -1)
         parts = [self.mlp("world.encoder.vector", flat, 1)]
-        if "image" in targets:
+        if self.has_thumbnails:
+            x = self.thumbnail(targets["image"])
+            parts.append(self.mlp("world.encoder.image.1", x.flatten(1), 1))
+        elif "image" in targets:
             x = targets["image"] - 0.5
             for i, stride, padding in ((0, 4, 0), (2, 2, 1), (4, 2, 1)):
                 x = self.convolve(F.conv2d, "world.encoder.image", i, x, stride, padding)
@@ -95,6 +113,7 @@ class Networks:
             pairs = zip(logits.split(sizes, -1), targets["category"].split(sizes, -1), strict=True)
             losses["category"] = sum(F.cross_entropy(*pair, reduction="none") for pair in pairs)
         if "image" in targets:
+            state = state.detach() if self.has_thumbnails else state
             x = self.linear("world.decoder.image.grid", state).reshape(len(state), 4, 4, -1)
             x = F.silu(self.norm("world.decoder.image.stages.0", x))
             for i in (1, 3):
@@ -182,6 +201,18 @@ def observe(net, batch, noise, reward_unit):
         states.append(state)
     losses = {key: torch.stack([step[key] for step in steps]) for key in steps[0]}
     return losses, torch.stack(kls), torch.stack(states)
+
+
+def thumbnail_losses(net, batch, states):
+    """[T, B]"""
+    images, first = batch["image"][:, 1:].transpose(0, 1) / 255, batch["is_first"][:, 1:].T
+    seen = torch.stack([shrunk(net.thumbnail(step), 8).flatten(1) for step in images])
+    picture, motion = net.head("terms.thumbnail.head", states, 1).chunk(2, -1)
+    change, errors = seen.diff(dim=0)[~first[1:]], torch.zeros(first.shape, dtype=torch.float64)
+    change = change / (change.square().mean().sqrt() + 1e-4)
+    errors[1:][~first[1:]] = (motion[1:][~first[1:]] - change).square().mean(-1)
+    seen = seen / (seen.square().mean().sqrt() + 1e-4)
+    return {"thumbnail": (picture - seen).square().mean(-1), "motion": errors}
 
 
 def imagine(net, starts, noise, drought):
@@ -280,6 +311,10 @@ class Expected:
         reward_moments = blended(w["world.reward_moments"], rewards.reshape(-1, 1))
         reward_unit = (reward_moments[0] ** 2 + reward_moments[1]).sqrt()
         world, self.kl, states = observe(net, batch, noise, reward_unit)
+        if net.has_thumbnails:
+            world |= thumbnail_losses(net, batch, states)
+            # The decoder draws the last 16th of the rows, which here is one.
+            world["image"] = world["image"][-1, -1].expand_as(self.kl)
         # Every other row starts a rollout, the last among them.
         starts = states.detach().flip(0)[::2].flip(0)
         earned = rewards[~batch["is_first"][:, 1:]]
@@ -296,6 +331,12 @@ class Expected:
         size, by_window = batch["h"].shape[-1], states.transpose(0, 1)
         self.latents = {"h": by_window[..., :size], "z": by_window[..., size:]}
         weights = WEIGHTS | {"vector": WEIGHTS["vector"] * min(1, 24 / vectors.shape[1])}
+        if "image" in batch:
+            weights["representation"] *= 4
+        if net.has_thumbnails:
+            firsts = shrunk(batch["image"][:, 1] / 255, 16).flatten(1)
+            self.statistics[THUMBNAIL_MOMENTS] = blended(w[THUMBNAIL_MOMENTS], firsts)
+            weights["image"] /= 100
         terms = {name: weights[name] * loss.mean() for name, loss in self.losses.items()}
         self.metrics = metrics | {"loss/total": sum(terms.values()), "model/kl": self.kl.mean()}
         self.metrics |= {f"loss/{name}": loss.mean() for name, loss in self.losses.items()}
@@ -328,10 +369,12 @@ def assert_gradients_match(learner, expected):
 
 
 LONG_VECTOR = Field(("vector",), "vector", (60,), "float32")
+RECONSTRUCTING = ("model.image.network=patch", "model.image.objective=reconstruction")
 CASES = {
     "default": (STATE_SPACES, ()),
     "discrete": (Spaces((VECTOR,), (CHOICE,)), (*SMALL_MODEL, "learner.length=5")),
     "mixed": (MIXED_SPACES, (*SMALL_MODEL, "model.image.channels=5")),
+    "patches": (MIXED_SPACES, (*SMALL_MODEL, "model.image.channels=5", *RECONSTRUCTING)),
     "long vector": (Spaces((LONG_VECTOR,), (TORQUES,)), (*SMALL_MODEL, "learner.length=5")),
 }
 
@@ -364,6 +407,8 @@ def age(learner):
     state = learner.state_dict()
     for key in ("agent.world.encoder.moments", "agent.world.reward_moments"):
         state[key].copy_(torch.tensor([[0.5], [6.0], [1000.0]]))
+    if (moments := state.get(f"agent.{THUMBNAIL_MOMENTS}")) is not None:
+        moments[0], moments[1], moments[2] = 0.5, 0.003 * torch.rand(moments.shape[1]), 1000
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
     state["agent.entropy_gain"].fill_(1.5)
     state["agent.terms.ensemble.drought"].fill_(0.9)

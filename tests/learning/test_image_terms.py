@@ -1,4 +1,4 @@
-"""What images teach the world model: by a decoder, or by agreement with their embedding."""
+"""What images teach the world model: by a decoder, or without one."""
 
 import numpy as np
 import pytest
@@ -66,6 +66,9 @@ def test_agreement_is_the_distance_of_the_correlations_from_the_identity():
     ("objective", "loss", "parts"),
     [
         ("reconstruction", "image", {"decoder", "rssm", "encoder"}),
+        ("thumbnail", "image", {"decoder"}),
+        ("thumbnail", "thumbnail", {"thumbnail", "rssm", "encoder"}),
+        ("thumbnail", "motion", {"thumbnail", "rssm", "encoder"}),
         ("agreement", "image", {"decoder"}),
         ("agreement", "agreement", {"agreement", "rssm", "encoder"}),
     ],
@@ -79,7 +82,12 @@ def test_without_images_there_is_no_such_term():
     assert "agreement" not in make_learner(DECODER_FREE, spaces=STATE_SPACES).agent.terms
 
 
-def test_the_fused_update_equals_the_plain_one():
-    fused, plain = (awaken(make_learner(DECODER_FREE, spaces=MIXED_SPACES)) for _ in range(2))
+@pytest.mark.parametrize(
+    ("network", "objective"),
+    [("patch", "agreement"), ("patch", "thumbnail"), ("thumbnail", "reconstruction")],
+)
+def test_the_fused_update_equals_the_plain_one(network, objective):
+    chosen = (f"model.image.network={network}", f"model.image.objective={objective}")
+    fused, plain = (awaken(make_learner(*chosen, spaces=MIXED_SPACES)) for _ in range(2))
     fused.execute_with(Fused(1))
     assert_learns_like(fused, plain)
