@@ -17,10 +17,12 @@ from dreamer.runs.metrics import METRICS, read_metrics
 
 EASY = "walker-walk walker-run cheetah-run cartpole-swingup reacher-easy ball_in_cup-catch"
 HARD = "acrobot-swingup cartpole-swingup_sparse hopper-hop hopper-stand quadruped-walk walker-run"
+PIXELS = "walker-walk cartpole-swingup ball_in_cup-catch cheetah-run"
 # The frames of each task.
 SUITES = {
     "easy": dict.fromkeys(EASY.split(), 100_000),
     "hard": dict.fromkeys(HARD.split(), 100_000),
+    "pixels": dict.fromkeys(PIXELS.split(), 100_000),
     "bodies": {"humanoid-stand": 200_000, "dog-stand": 100_000},
     "gymnasium": {
         **dict.fromkeys(["Hopper-v5", "HalfCheetah-v5", "LunarLander-v3"], 50_000),
@@ -90,14 +92,17 @@ def main() -> None:
     parser.add_argument("--seeds", default="1,2,3")
     parser.add_argument("--frames", type=lambda text: int(float(text)), help="for every task")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on a core each")
-    parser.add_argument("--out", type=Path, default=Path("runs/scores"))
+    parser.add_argument("--out", type=Path, help="runs/scores, or runs/pixels for that suite")
     parser.add_argument("--reference", help="a CSV of published scores to draw")
     options = parser.parse_intermixed_args()
+    pixels = options.suite == "pixels"
+    options.out = options.out or Path("runs/pixels" if pixels else "runs/scores")
     suite, seeds = SUITES[options.suite], [int(seed) for seed in options.seeds.split(",")]
     tasks = options.tasks.split(",") if options.tasks else list(suite)
     frames = {task: options.frames or suite.get(task, 100_000) for task in tasks}
     runs = {(task, seed): options.out / f"{task}-{seed}" for seed in seeds for task in tasks}
-    overrides = [*["threads=1"] * (options.jobs > 1), *options.overrides]
+    overrides = [*["env.obs=pixels"] * pixels, *["threads=1"] * (options.jobs > 1)]
+    overrides += options.overrides
     options.out.mkdir(parents=True, exist_ok=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
