@@ -21,13 +21,15 @@ def test_a_device_goes_on_through_updates_saves_and_evaluations(tmp_path, monkey
     rows = train_here(
         run_dir,
         *awkward("Hardware", log=log, delay=0.002),
-        *("collector.realtime=true", "train_ratio=16", "eval.episodes=2", "eval.every_frames=250"),
+        *("collector.realtime=true", "train_ratio=16", "eval.episodes=2"),
+        "eval.every_frames=50",  # Before the first update, which the device may outrun to the end.
     )
     words = log.read_text().split()
     # The spaces are read without a command, and then there is one connection.
     assert [word for word in words if word != "command"] == ["open", "closing", "closed"] * 2
     assert words[:4] == ["open", "closing", "closed", "open"]
-    assert [row["eval/return"] for row in rows if "eval/return" in row] == [55, 55]
+    first, *later = [row["eval/return"] for row in rows if "eval/return" in row]
+    assert first == 55 and set(later) == {55}
     assert assert_stored_rows_are_whole(run_dir) > 400
     status = next(row for row in reversed(rows) if "learner/train_ratio" in row)
     assert status["learner/train_ratio"] == pytest.approx(16 * status["updates"] / status["steps"])

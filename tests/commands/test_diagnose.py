@@ -36,7 +36,7 @@ def opened(run_dir, steps):
 def run_dir(tmp_path_factory):
     """Episodes that pay 1, 2, ..., 10 and then terminate, whatever the agent does."""
     path = tmp_path_factory.mktemp("diagnosed") / "run"
-    settings = ("frames=1000", "train_ratio=64", "learner.batch_size=16", "learner.discount=0.9")
+    settings = ("frames=1600", "train_ratio=64", "learner.batch_size=16", "learner.discount=0.9")
     train_here(path, *toy("Counter", terminates=True), *settings, "collector=inline")
     return path
 
