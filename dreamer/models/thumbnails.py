@@ -36,8 +36,9 @@ class Shrink(nn.Module):
         forbid_tracing(image)
         # Half precision would round away the smallest movements.
         with torch.autocast("cuda" if image.is_cuda else "cpu", enabled=False):
-            strips = self.rows @ image.float().flatten(2)
-            return self.columns @ strips.unflatten(2, image.shape[2:])
+            strips = (self.rows @ image.float().flatten(2)).unflatten(2, image.shape[2:])
+            # With the channels last, this would be thousands of products three columns wide.
+            return (strips.mT.contiguous() @ self.columns.T).mT.contiguous()
 
 
 class Thumbnails(nn.Module):
