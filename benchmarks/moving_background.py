@@ -20,18 +20,22 @@ PERSISTENCE = 0.98  # Of its velocity, per frame.
 
 
 class Walker(gymnasium.Env[Any, Any]):
-    """Each episode has a new backdrop. The floor stays, since it shows the walker's speed."""
+    """Each episode has a new backdrop. The floor stays, since it shows the walker's speed.
+
+    The backdrop's colours blend into each other or, if `sharp`, meet as tiles.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 40}  # noqa: RUF012
     action_space = gymnasium.spaces.Box(-1, 1, (6,))
     observation_space = gymnasium.spaces.Box(0, 1, (1,))  # Only what it renders is of use.
 
-    def __init__(self, render_mode: str = "rgb_array") -> None:
+    def __init__(self, render_mode: str = "rgb_array", sharp: bool = False) -> None:
         import mujoco
         from dm_control import suite
         from dm_control.mujoco import Camera
 
         self.render_mode, self._env = render_mode, suite.load("walker", "walk")
+        self._resampling = Image.Resampling.NEAREST if sharp else Image.Resampling.BICUBIC
         # Multisampling would blend the walker's edge with black, and so outline it.
         cheapen(self._env.physics.model.vis.quality, coarse=False)
         self._camera = Camera(self._env.physics, SIDE, SIDE, 0)
@@ -43,7 +47,7 @@ class Walker(gymnasium.Env[Any, Any]):
         self._env.task.random.seed(self.np_random.integers(2**32))
         self._env.reset()
         colours = Image.fromarray(self.np_random.integers(256, size=(BLOBS, BLOBS, 3), dtype="u1"))
-        self._backdrop = np.asarray(colours.resize((BLOB * BLOBS,) * 2, Image.Resampling.BICUBIC))
+        self._backdrop = np.asarray(colours.resize((BLOB * BLOBS,) * 2, self._resampling))
         self._corner, self._velocity = np.zeros(2), self.np_random.normal(0, SPEED, 2)
         return np.zeros(1, np.float32), {}
 

@@ -43,6 +43,7 @@ model:
     network: thumbnail
     channels: ${per_size:16,24,48,64}
     objective: thumbnail
+    edges: false         # thumbnails of outlines, not of colours
   reward:
     layers: 2
     width: ${per_size:64,128,512,1024}

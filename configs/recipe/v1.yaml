@@ -22,7 +22,7 @@ model:
     deviation: softplus
     min_std: 0.1
   vector: {standardise: false, width: 400, encoder_layers: 2, decoder_layers: 2}
-  image: {network: strided, channels: 32, objective: reconstruction}
+  image: {network: strided, channels: 32, objective: reconstruction, edges: false}
   reward: {layers: 2, width: 400, output: gaussian, unit: 1, init_scale: 1}
   continuation: {enabled: "${per_suite:false,true}", layers: 3, width: 400, includes_discount: true}
   critic: {layers: 3, width: 400, output: gaussian, unit: 1, init_scale: 1}

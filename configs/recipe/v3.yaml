@@ -23,7 +23,7 @@ model:
     deviation: sigmoid
     min_std: 0.1
   vector: {standardise: false, width: "${sized:64}", encoder_layers: 3, decoder_layers: 3}
-  image: {network: pooled, channels: "${sized:4}", objective: reconstruction}
+  image: {network: pooled, channels: "${sized:4}", objective: reconstruction, edges: false}
   reward: {layers: 1, width: "${sized:64}", output: twohot, unit: 1, init_scale: 0}
   continuation: {enabled: true, layers: 1, width: "${sized:64}", includes_discount: true}
   critic: {layers: 3, width: "${sized:64}", output: twohot, unit: 1, init_scale: 0}

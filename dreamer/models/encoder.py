@@ -36,9 +36,9 @@ class Encoder(nn.Module):
             )
         self._reads_thumbnails = config.image.network == "thumbnail"
         needed = self._reads_thumbnails or config.image.objective == "thumbnail"
-        self.thumbnails = (
-            Thumbnails(spaces.image_shape) if needed and spaces.image_channels else None
-        )
+        self.thumbnails = None
+        if needed and spaces.image_channels:
+            self.thumbnails = Thumbnails(spaces.image_shape, config.image.edges)
         if width["image"]:
             shape = (*spaces.image_shape[:2], width["image"])
             self.image = IMAGE_ENCODERS[config.image.network](config, shape)

@@ -1,6 +1,7 @@
 """Images as thumbnails: few enough numbers to learn from almost as quickly as from a state."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamer.maths.fusion.tracing import forbid_tracing
@@ -8,6 +9,7 @@ from dreamer.maths.transforms import unit_moments
 
 THUMBNAIL_CELL = 4  # Pixels per side.
 LEAST_SPREAD = 1 / 255  # A still picture's flicker should not look like a signal.
+FULL_EDGE = 64  # Of 255. Beyond it, an outline's strength would only tell what lies behind it.
 
 
 def blending(fine: int, coarse: int) -> Tensor:
@@ -18,6 +20,15 @@ def blending(fine: int, coarse: int) -> Tensor:
     cells, pixels = ((torch.arange(count) + 0.5) / count for count in (coarse, fine))
     weights = (1 - (cells[:, None] - pixels).abs() * coarse).clamp(min=0)
     return weights / weights.sum(1, keepdim=True)
+
+
+def outlines(image: Tensor) -> Tensor:
+    """uint8 [N, H, W, C] -> 0 to FULL_EDGE: the size of the Laplacian, and 0 along the border."""
+    forbid_tracing(image)
+    x = image.short()
+    bend = x[:, 2:, 1:-1] + x[:, :-2, 1:-1]
+    bend.add_(x[:, 1:-1, 2:]).add_(x[:, 1:-1, :-2]).sub_(x[:, 1:-1, 1:-1], alpha=4)
+    return F.pad(bend.abs_().clamp_(max=FULL_EDGE), (0, 0, 1, 1, 1, 1))
 
 
 class Shrink(nn.Module):
@@ -46,9 +57,9 @@ class Thumbnails(nn.Module):
 
     moments: Tensor  # [3, values of a thumbnail]
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], edges: bool) -> None:
         super().__init__()
-        self.shrink = Shrink(shape, THUMBNAIL_CELL)
+        self.shrink, self.edges = Shrink(shape, THUMBNAIL_CELL), edges
         self.shape = self.shrink.shape
         self.register_buffer("moments", unit_moments(torch.Size(self.shape).numel()))
 
@@ -58,7 +69,8 @@ class Thumbnails(nn.Module):
 
     def raw(self, image: Tensor) -> Tensor:
         """[N, values] from 0 to 1, which `moments` describe."""
-        return self.shrink(image).flatten(1) / 255
+        picture, most = (outlines(image), FULL_EDGE) if self.edges else (image, 255)
+        return self.shrink(picture).flatten(1) / most
 
     def standardised(self, raw: Tensor) -> Tensor:
         # One spread for all, so that a cell counts by how much happens in it.

@@ -93,6 +93,7 @@ class ImageConfig:
     network: Literal["thumbnail", "patch", "pooled", "strided"]
     channels: Count
     objective: Literal["thumbnail", "reconstruction", "agreement"]
+    edges: bool
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ def _rules(config: Config) -> list[tuple[object, str]]:
     dmc, gym, span = env.suite == "dmc", env.suite == "gym", env.action_range
     data = config.data
     least_rows = collector.envs * max(learner.window, collector.rollout_length)
-    blocks = rssm.cell == "block" or config.model.image.network == "pooled"
+    image = config.model.image
+    blocks = rssm.cell == "block" or image.network == "pooled"
     return [
         (config.run_dir == "", "run_dir is empty; give a directory, or leave the key out."),
         (config.init_from == "", "init_from is empty; give a run directory, or leave it out."),
@@ -38,7 +39,7 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             "env.image_size must be one side or [height,width], in multiples of 16 up to 480.",
         ),
         (
-            config.model.image.network == "strided" and set(env.image_size) != {64},
+            image.network == "strided" and set(env.image_size) != {64},
             "The strided network of recipe=v1 takes only env.image_size=64.",
         ),
         (data.path == "", "data.path is empty; give a folder, or leave the key out."),
@@ -104,8 +105,13 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             f"model.rssm.recurrent must be a multiple of {GROUPS} for block-linear layers.",
         ),
         (
-            config.model.image.network == "pooled" and config.model.image.channels % 2,
+            image.network == "pooled" and image.channels % 2,
             "model.image.channels must be even for the pooled network.",
+        ),
+        (
+            image.edges and "thumbnail" not in (image.network, image.objective),
+            "model.image.edges acts on thumbnails; set model.image.network or "
+            "model.image.objective to thumbnail, or leave it out.",
         ),
         (
             rssm.latent == "categorical" and not 2 <= rssm.classes <= 256,

@@ -36,6 +36,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.rewards.task": 1.0,
     "learner.rewards.disagreement": 0.0,
     "model.image.objective": "reconstruction",
+    "model.image.edges": False,
     "learner.weights.agreement": 1.0,
     "learner.weights.thumbnail": 15.0,
     "learner.weights.motion": 10.0,

@@ -9,7 +9,7 @@ from PIL import Image
 from support import IMAGE, MIXED_SPACES, TORQUES, awaken, make_learner, random_batch
 from torch.testing import assert_close
 
-from dreamer.models.thumbnails import Shrink
+from dreamer.models.thumbnails import Shrink, outlines
 from dreamer.spaces import Spaces
 
 
@@ -32,8 +32,35 @@ def test_a_thumbnail_tells_where_a_dot_is_within_its_cell():
     assert centres.tolist() == pytest.approx([20, 21, 22, 23])
 
 
-def test_acting_embeds_an_image_as_learning_does():
-    learner = awaken(make_learner(spaces=MIXED_SPACES))
+def test_outlines_keep_dots_and_drop_a_ramp():
+    image = (9 * torch.arange(5)[:, None] + 20 * torch.arange(7)).byte()[None, ..., None]
+    image = image.repeat(1, 1, 1, 2)
+    image[0, 2, 2, 0] += 5
+    image[0, 3, 5, 0] -= 30
+    expected = [
+        [0, 0, 0, 0, 0, 0, 0],
+        [0, 0, 5, 0, 0, 0, 0],
+        [0, 5, 20, 5, 0, 30, 0],
+        [0, 0, 5, 0, 30, 64, 0],
+        [0, 0, 0, 0, 0, 0, 0],
+    ]
+    assert outlines(image)[0, ..., 0].tolist() == expected
+    assert not outlines(image)[..., 1].any()
+
+
+@pytest.mark.parametrize("edges", [False, True])
+def test_only_edges_make_the_model_blind_to_brightness(edges):
+    learner = awaken(
+        make_learner(f"model.image.edges={edges}", spaces=Spaces((IMAGE,), (TORQUES,)))
+    )
+    encoder, image = learner.agent.world.encoder, random_batch(learner)["image"][0] // 8
+    assert torch.equal(encoder({"image": image}), encoder({"image": image + 100})) == edges
+    assert not torch.equal(encoder({"image": image}), encoder({"image": image.flip(1)}))
+
+
+@pytest.mark.parametrize("edges", [False, True])
+def test_acting_embeds_an_image_as_learning_does(edges):
+    learner = awaken(make_learner(f"model.image.edges={edges}", spaces=MIXED_SPACES))
     learner.update(random_batch(learner), learner.noise(0))
     batch, encoder, learnt = random_batch(learner, 1), learner.agent.world.encoder, []
     with encoder.register_forward_hook(lambda _, __, output: learnt.append(output)):
