@@ -27,7 +27,7 @@ def serve(recipe: str, precision: str, cores: int, fused: bool) -> None:
     )  # As in training, where a worker has the other core.
     learner = make_learner(recipe, devices.choose_placement("cpu", precision))
     if fused:
-        from dreamer.learning.execution import Fused
+        from dreamer.kernels.execution import Fused
 
         learner.execute_with(Fused(cores))
     batch = random_batch(learner)

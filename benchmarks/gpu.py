@@ -21,9 +21,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from updates import RECIPES, make_learner, median_seconds, random_batch
 
 from dreamer.errors import DreamerError
-from dreamer.learning.compilation import CompileSchedule
+from dreamer.kernels.compilation import CompileSchedule
+from dreamer.kernels.pipeline import make_pipeline
 from dreamer.learning.learner import Learner
-from dreamer.learning.pipeline import make_pipeline
 from dreamer.runs.metrics import read_metrics
 from dreamer.system.devices import Placement, available_cores, choose_placement
 from dreamer.system.profiling import Timers

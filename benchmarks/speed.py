@@ -19,7 +19,7 @@ from updates import WALKER, make_learner, median_seconds, random_batch
 
 from dreamer.collection.stepper import Stepper
 from dreamer.envs.opening import make_environment
-from dreamer.learning.execution import Fused
+from dreamer.kernels.execution import Fused
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
 from dreamer.replay.budget import plan_replay

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from dreamer.loggers.monitor import RECENT_EPISODES
 from dreamer.runs.metrics import METRICS, read_metrics
-from dreamer.runs.monitor import RECENT_EPISODES
 
 CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR")
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dreamer.kernels.execution import uncompiled
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
 from dreamer.settings.config import LearnerConfig, ModelConfig
@@ -39,7 +40,9 @@ def make_learner(recipe: str, placement: Placement, **changes: Any) -> Learner:
         parse(ModelConfig, RECIPES[recipe]["model"]),
         parse(LearnerConfig, RECIPES[recipe]["learner"]),
     )
-    return Learner(model, replace(learner, **changes), spaces, placement)
+    made = Learner(model, replace(learner, **changes), spaces, placement)
+    made.execute_with(uncompiled(placement))
+    return made
 
 
 def random_batch(learner: Learner) -> dict[str, torch.Tensor]:

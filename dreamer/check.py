@@ -7,7 +7,7 @@ import statistics
 from dreamer.cli.command import make_parser, run_command
 from dreamer.envs.probe import describe_instances, probe_environment
 from dreamer.envs.survey import Extent, Survey, survey_environment
-from dreamer.runs.console import print_summary
+from dreamer.loggers.console import print_summary
 from dreamer.training.run_settings import load_config
 
 log = logging.getLogger("dreamer.check")

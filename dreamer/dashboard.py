@@ -5,8 +5,8 @@ from typing import Any
 
 from dreamer.cli.command import read_settings, run_command
 from dreamer.errors import DreamerError, import_extra
-from dreamer.runs.monitor import PHASES
-from dreamer.runs.wandb_sink import PROJECT, require_login
+from dreamer.loggers.monitor import PHASES
+from dreamer.loggers.wandb_sink import PROJECT, require_login
 
 # Sections, their panels, and each panel's lines.
 PLOTS = {

@@ -20,12 +20,12 @@ from dreamer.envs.mistakes import describe
 from dreamer.envs.opening import make_environment
 from dreamer.envs.protocol import Environment
 from dreamer.errors import DreamerError, explain
+from dreamer.loggers.monitor import mean_info
 from dreamer.models.agent import Controller
+from dreamer.plots.video import VideoWriter
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
 from dreamer.runs.compatibility import check_serves
-from dreamer.runs.monitor import mean_info
 from dreamer.runs.user_code import admit_code
-from dreamer.runs.video import VideoWriter
 from dreamer.settings.config import Config, Count, EnvConfig, Whole
 from dreamer.settings.imports import PASSED
 from dreamer.settings.overrides import split_override

@@ -14,8 +14,8 @@ from matplotlib.ticker import EngFormatter
 
 from dreamer.cli.command import read_settings, run_command
 from dreamer.errors import DreamerError, explain, suggest, user_path
-from dreamer.runs.curves import Curve, Task, find_runs, run_curves
-from dreamer.runs.published import plain, reference_curves
+from dreamer.plots.curves import Curve, Task, find_runs, run_curves
+from dreamer.plots.published import plain, reference_curves
 
 log = logging.getLogger("dreamer.plot")  # As a command, its name is `__main__`.
 

@@ -14,7 +14,7 @@ from hydra.types import RunMode
 from dreamer.cli.command import make_parser, read_arguments, run_command
 from dreamer.cli.jobs import serve_job
 from dreamer.cli.sweeps import run_sweep
-from dreamer.maths.fusion.build import build_problem
+from dreamer.kernels.fusion.build import build_problem
 from dreamer.settings.composition import Composer, explained
 from dreamer.settings.config import Config
 from dreamer.system.processes import lasting_imports

@@ -48,7 +48,7 @@ def photograph_every_stage(save):
 if fault == "signal_in_save":
     os.fsync = signal_in_save
 elif fault == "stall_in_compile":
-    from dreamer.learning.compilation import CompileSchedule
+    from dreamer.kernels.compilation import CompileSchedule
 
     CompileSchedule.advance = stall  # Where a GPU's update is compiled.
 elif fault == "stall_in_save":

@@ -21,6 +21,7 @@ from dreamer.collection.protocol import Job
 from dreamer.envs.opening import make_environment
 from dreamer.envs.probe import try_environment
 from dreamer.envs.rendering import NoRenderer, find_renderer
+from dreamer.kernels.execution import uncompiled
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
 from dreamer.replay.buffer import ReplayBuffer
@@ -103,7 +104,9 @@ def make_stepper(*overrides, steps=30, envs=1, spaces=None):
 
 def make_learner(*overrides, spaces=STATE_SPACES, device=CPU, dtype=torch.float32, ranks=None):
     config = small_config(*overrides)
-    return Learner(config.model, config.learner, spaces, Placement(device, dtype), ranks=ranks)
+    learner = Learner(config.model, config.learner, spaces, Placement(device, dtype), ranks=ranks)
+    learner.execute_with(uncompiled(learner.placement))
+    return learner
 
 
 def awaken(learner):

@@ -5,7 +5,7 @@ import sys
 import torch
 from support import CPU, awaken, make_learner, random_batch, snapshot
 
-from dreamer.learning.capture import captured_update
+from dreamer.kernels.capture import captured_update
 from dreamer.learning.objective import Noise
 from dreamer.learning.ranks import Ranks
 

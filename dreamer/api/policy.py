@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from dreamer.collection.acting import Acting
 from dreamer.envs.codec import Codec, WithMask, leaf, pick
 from dreamer.errors import DreamerError
-from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
 from dreamer.records import numpy_views, observation_layout
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use

@@ -4,11 +4,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from dreamer.collection.acting import Behaviour
 from dreamer.collection.stepper import Instance, Rows, Stepper, Summary
 from dreamer.envs.mistakes import describe
 from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
-from dreamer.models.acting import Behaviour
 
 
 class BatchStepper(Stepper):

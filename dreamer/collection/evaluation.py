@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import torch
 
+from dreamer.collection.acting import Acting
 from dreamer.collection.stepper import Episode
 from dreamer.envs.codec import Codec, pick
 from dreamer.envs.info import numbers_in
@@ -25,7 +26,6 @@ from dreamer.envs.mistakes import describe
 from dreamer.envs.opening import make_environment
 from dreamer.envs.protocol import Environment
 from dreamer.errors import DreamerError
-from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
 from dreamer.records import allocate_columns, numpy_views, observation_layout
 from dreamer.settings.config import Config, EnvConfig

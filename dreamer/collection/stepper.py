@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from dreamer.collection.acting import Acting, Behaviour
 from dreamer.envs.codec import Codec, leaf, pick
 from dreamer.envs.contrast import beyond_scale
 from dreamer.envs.info import numbers_in
@@ -19,8 +20,7 @@ from dreamer.envs.opening import make_environment
 from dreamer.envs.pictures import Picture
 from dreamer.envs.protocol import Environment, Transition
 from dreamer.errors import DreamerError
-from dreamer.maths.fusion.build import build_problem
-from dreamer.models.acting import Acting, Behaviour
+from dreamer.kernels.fusion.build import build_problem
 from dreamer.models.agent import Controller
 from dreamer.records import OBSERVATION_KEYS, numpy_views
 from dreamer.settings.config import Config

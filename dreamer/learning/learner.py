@@ -64,7 +64,7 @@ class Learner:
         self.clones = False  # Whether batches will have `cloning` and `guarded`.
         self._seed = seed
         self._generator = torch.Generator(device if device.type == "cuda" else "cpu")
-        self.execute_with(Plain(placement))
+        self.execute_with(Plain())
 
     def execute_with(self, execution: Execution) -> None:
         standardise = self.model.vector.standardise

@@ -12,6 +12,11 @@ NORM_EPSILON = 1e-4
 TRUNCATION_GAIN = 1.1368  # Restores the variance that truncating at two deviations removes.
 
 
+def forbid_tracing(argument: Tensor) -> None:
+    """Call before code that a trace must neither record nor run."""
+    argument.is_floating_point()  # The kernels' tracer has no rule for it.
+
+
 def initial_weight(
     style: LayerConfig, shape: tuple[int, ...], fan_in: int, fan_out: int, scale: float = 1.0
 ) -> nn.Parameter:

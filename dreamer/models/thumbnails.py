@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.maths.fusion.tracing import forbid_tracing
 from dreamer.maths.transforms import unit_moments
+from dreamer.models.layers import forbid_tracing
 
 THUMBNAIL_CELL = 4  # Pixels per side.
 LEAST_SPREAD = 1 / 255  # A still picture's flicker should not look like a signal.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamer.errors import DreamerError, suggest
-from dreamer.maths.fusion.tracing import forbid_tracing
+from dreamer.models.layers import forbid_tracing
 from dreamer.settings.config import LossWeights, TermConfig
 from dreamer.settings.imports import imported
 from dreamer.spaces import Field, Spaces

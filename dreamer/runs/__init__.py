@@ -1,1 +1,1 @@
-"""What a run leaves behind: its directory, checkpoints, metrics and videos."""
+"""What a run leaves behind: its directory, checkpoints and metrics."""

@@ -14,17 +14,17 @@ from dreamer.collection.turns import TakingTurns
 from dreamer.envs.probe import describe_instances
 from dreamer.learning.filtering import fill_latents
 from dreamer.learning.learner import Learner
+from dreamer.loggers.console import Progress, print_summary
+from dreamer.loggers.monitor import Counters, Monitor
+from dreamer.loggers.sinks import Ending, Sink
+from dreamer.loggers.tensorboard_sink import open_tensorboard
+from dreamer.loggers.wandb_sink import open_wandb
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.logged import MixedReplay
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_tensors, differences
-from dreamer.runs.console import Progress, print_summary
 from dreamer.runs.directory import RunDirectory
 from dreamer.runs.metrics import Listener, MetricsFile
-from dreamer.runs.monitor import Counters, Monitor
-from dreamer.runs.sinks import Ending, Sink
-from dreamer.runs.tensorboard_sink import open_tensorboard
-from dreamer.runs.wandb_sink import open_wandb
 from dreamer.settings.config import Config
 from dreamer.system.devices import configure_process, learner_threads
 from dreamer.system.profiling import Trace

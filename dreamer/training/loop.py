@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dreamer.collection.acting import Behaviour
 from dreamer.collection.collector import Collector
 from dreamer.collection.limiter import Limiter
 from dreamer.collection.protocol import Weights
 from dreamer.collection.stepper import Summary
 from dreamer.errors import DreamerError
-from dreamer.learning.pipeline import Finished
-from dreamer.models.acting import Behaviour
+from dreamer.kernels.pipeline import Finished
+from dreamer.loggers.monitor import Monitor
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.logged import MixedReplay
-from dreamer.runs.monitor import Monitor
 from dreamer.system.signals import Interrupted, StopSignal
 from dreamer.training.plan import Plan
 from dreamer.training.reports import Reports

@@ -8,13 +8,13 @@ import torch
 from dreamer.collection.sizing import affordable, check_repeat, size_collection
 from dreamer.envs.probe import Probe, probe_environment
 from dreamer.errors import import_extra
-from dreamer.learning.compilation import resolve_mode
+from dreamer.kernels.compilation import resolve_mode
 from dreamer.learning.ranks import Ranks
+from dreamer.loggers.wandb_sink import check_login
 from dreamer.replay.budget import ReplayPlan, plan_replay
 from dreamer.replay.logged import LoggedRows
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_resumable
-from dreamer.runs.wandb_sink import check_login
 from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
 from dreamer.system.devices import Placement, choose_device, choose_placement

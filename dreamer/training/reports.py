@@ -13,11 +13,11 @@ import numpy as np
 from dreamer.collection.evaluation import Evaluator
 from dreamer.errors import explain
 from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_open_loop
+from dreamer.loggers.monitor import Monitor
+from dreamer.plots.traces import write_traces
+from dreamer.plots.video import write_dream_video
 from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import Storage
-from dreamer.runs.monitor import Monitor
-from dreamer.runs.traces import write_traces
-from dreamer.runs.video import write_dream_video
 from dreamer.spaces import Spaces
 from dreamer.system.clock import POLL_SECONDS
 from dreamer.system.signals import StopSignal

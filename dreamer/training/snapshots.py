@@ -9,11 +9,11 @@ from typing import Any
 from dreamer.collection.limiter import Limiter
 from dreamer.errors import explain
 from dreamer.learning.learner import Learner
+from dreamer.loggers.monitor import Monitor
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.logged import LoggedRows
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.journal import Entry, read_segments, write_entry
-from dreamer.runs.monitor import Monitor
 from dreamer.runs.tensor_files import Damaged
 from dreamer.settings.config import Config
 

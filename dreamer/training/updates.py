@@ -2,9 +2,9 @@
 
 import torch
 
-from dreamer.learning.compilation import CompileSchedule
+from dreamer.kernels.compilation import CompileSchedule
+from dreamer.kernels.pipeline import make_pipeline
 from dreamer.learning.learner import Learner
-from dreamer.learning.pipeline import make_pipeline
 from dreamer.system.devices import kernel_threads
 from dreamer.system.profiling import Timers, Trace
 from dreamer.training.plan import Plan

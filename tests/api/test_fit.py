@@ -268,9 +268,5 @@ def test_mistakes_raise_and_write_nothing(env, settings, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_names_of_the_first_release_still_import():
-    from dreamer.errors import DreamerError
-    from dreamer.policy import Policy
-
-    assert (Policy, DreamerError) == (dreamer.Policy, dreamer.DreamerError)
+def test_every_public_name_imports():
     assert all(hasattr(dreamer, name) for name in dreamer.__all__)

@@ -4,8 +4,8 @@ from PIL import Image
 from support import command, toy, train_here
 
 from dreamer.errors import DreamerError
-from dreamer.runs.curves import find_runs, join_seeds, run_curves, tell_apart
-from dreamer.runs.published import reference_curves
+from dreamer.plots.curves import find_runs, join_seeds, run_curves, tell_apart
+from dreamer.plots.published import reference_curves
 
 SCORES = """method,obs,task,frames,mean,std,seeds
 sac,state,walker-walk,4000,30.5,5.5,3

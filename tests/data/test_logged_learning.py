@@ -17,10 +17,10 @@ from support import (
     toy,
 )
 
+from dreamer.collection.acting import Acting
+from dreamer.kernels.execution import Fused
 from dreamer.learning.cloning import clone
-from dreamer.learning.execution import Fused
 from dreamer.learning.filtering import fill_latents
-from dreamer.models.acting import Acting
 from dreamer.records import allocate, row_layout
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.logged import MixedReplay

@@ -11,7 +11,7 @@ from dreamer.envs.isolated import Isolated
 from dreamer.envs.opening import make_environment
 from dreamer.envs.rendering import select_backend
 from dreamer.errors import DreamerError
-from dreamer.runs.monitor import mean_info
+from dreamer.loggers.monitor import mean_info
 
 
 def opened(*overrides, seed=0):

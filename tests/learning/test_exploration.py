@@ -13,7 +13,7 @@ from support import (
 from torch.testing import assert_close
 
 from dreamer.errors import DreamerError
-from dreamer.learning.execution import Fused
+from dreamer.kernels.execution import Fused
 from dreamer.learning.exploration import paid, updated_drought
 from dreamer.models.terms import Steps
 from dreamer.settings.config import RewardWeights

@@ -13,7 +13,7 @@ from support import (
 )
 from torch.testing import assert_close
 
-from dreamer.learning.execution import Fused
+from dreamer.kernels.execution import Fused
 from dreamer.models.images import ImageDecoder, centred
 from dreamer.models.terms import Steps
 

@@ -128,7 +128,7 @@ def test_bfloat16_is_for_activations_only(recipe):
 
 def test_learning_imports_without_the_rest_of_the_stack():
     blocked = "dm_control mujoco hydra omegaconf wandb yaml psutil tqdm safetensors"
-    modules = "dreamer.learning.pipeline, dreamer.learning.compilation"
+    modules = "dreamer.kernels.pipeline, dreamer.kernels.compilation"
     result = python(
         "-c",
         f"import sys; sys.modules.update(dict.fromkeys('{blocked}'.split())); import {modules}",

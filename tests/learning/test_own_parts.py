@@ -16,10 +16,10 @@ from support import (
 )
 from torch.testing import assert_close
 
+from dreamer.collection.acting import Acting
 from dreamer.errors import DreamerError
-from dreamer.learning.execution import Fused
+from dreamer.kernels.execution import Fused
 from dreamer.learning.open_loop import predict_open_loop
-from dreamer.models.acting import Acting
 from dreamer.models.agent import Controller
 from dreamer.spaces import Field, Spaces
 

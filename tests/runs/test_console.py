@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from dreamer.runs import console
+from dreamer.loggers import console
 
 
 def test_the_time_left_is_not_guessed_from_the_start_up(monkeypatch, capsys):

@@ -14,8 +14,8 @@ from support import CPU, TESTS, assert_stored_rows_are_whole, resume, run_main
 import dreamer
 from dreamer import evaluate, export
 from dreamer.learning.learner import Learner
+from dreamer.plots.curves import run_curves
 from dreamer.runs.checkpoints import load_newest
-from dreamer.runs.curves import run_curves
 from dreamer.runs.metrics import read_metrics
 from dreamer.settings import upgrade
 from dreamer.system.devices import Placement

@@ -22,10 +22,10 @@ from wandb_server import ENTITY, KEY, WandbServer, wandb_variables
 
 from dreamer.errors import DreamerError
 from dreamer.learning.learner import Learner
-from dreamer.runs import sinks
+from dreamer.loggers import sinks
+from dreamer.loggers.wandb_sink import open_wandb
+from dreamer.plots.video import write_dream_video
 from dreamer.runs.metrics import read_metrics
-from dreamer.runs.video import write_dream_video
-from dreamer.runs.wandb_sink import open_wandb
 from dreamer.system.signals import StopSignal
 from dreamer.training import launch
 

@@ -1,20 +1,20 @@
 """Views of networks whose row-wise blocks run in the CPU kernels."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from dreamer.maths.fusion.functions import FusedFunction
+from dreamer.kernels.fusion.functions import FusedFunction
+from dreamer.learning.execution import Function
 from dreamer.models.heads import ContinuationHead, GaussianHead, TwoHotHead
 from dreamer.models.layers import MLP, Activation
 from dreamer.models.rssm import RSSM
 from dreamer.models.user_parts import UserPart
 from dreamer.models.views import M, view_of
 
-Function = Callable[..., Any]
 # Each maps [..., inputs] to [..., outputs].
 BLOCKS = (Activation, MLP, GaussianHead, TwoHotHead, ContinuationHead)
 

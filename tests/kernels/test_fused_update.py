@@ -25,12 +25,12 @@ from support import (
 )
 from torch import nn
 
+from dreamer.collection.acting import Acting
 from dreamer.errors import DreamerError
-from dreamer.learning.compilation import resolve_mode
-from dreamer.learning.execution import Fused
-from dreamer.maths.fusion import build
-from dreamer.maths.fusion.assembly import Assembly
-from dreamer.models.acting import Acting
+from dreamer.kernels.compilation import resolve_mode
+from dreamer.kernels.execution import Fused
+from dreamer.kernels.fusion import build
+from dreamer.kernels.fusion.assembly import Assembly
 from dreamer.spaces import Spaces
 
 CPU = torch.device("cpu")

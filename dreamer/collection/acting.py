@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from dreamer.kernels.fused import fused_rowwise
 from dreamer.models.agent import Controller
-from dreamer.models.fused import fused_rowwise
 from dreamer.models.rssm import State
 
 # `explore` collects; `mode`, `sample` and `likeliest` evaluate; the last two ignore observations.

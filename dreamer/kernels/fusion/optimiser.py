@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from dreamer.maths.fusion.build import kernels
+from dreamer.kernels.fusion.build import kernels
 from dreamer.maths.optimiser import BETA1, BETA2, MUON_STEP_RMS, Optimiser
 from dreamer.maths.orthogonal import QUINTICS, block_rows
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer.errors import DreamerError
-from dreamer.runs.sinks import Row, Sink, receive_rows
+from dreamer.loggers.sinks import Row, Sink, receive_rows
 from dreamer.settings.config import Config, WandbConfig
 from dreamer.system.processes import Child, Failure
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dreamer.learning.capture import UpdateFunction, captured_update
+from dreamer.kernels.capture import UpdateFunction, captured_update
+from dreamer.kernels.transfer import Download, Pinned, Upload
 from dreamer.learning.learner import Learner
-from dreamer.learning.transfer import Download, Pinned, Upload
 from dreamer.system.profiling import Timers
 
 

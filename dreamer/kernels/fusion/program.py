@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dreamer.maths.fusion.assembly import Assembly
-from dreamer.maths.fusion.derivatives import Backward
-from dreamer.maths.fusion.graph import Graph, Place
-from dreamer.maths.fusion.tracing import Tracer
+from dreamer.kernels.fusion.assembly import Assembly
+from dreamer.kernels.fusion.derivatives import Backward
+from dreamer.kernels.fusion.graph import Graph, Place
+from dreamer.kernels.fusion.tracing import Tracer
 
 Tensors = Sequence[Tensor]
 

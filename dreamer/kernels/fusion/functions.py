@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 from torch.utils._pytree import TreeSpec, tree_flatten
 
-from dreamer.maths.fusion.graph import Untraceable
-from dreamer.maths.fusion.program import Program, Tensors
+from dreamer.kernels.fusion.graph import Untraceable
+from dreamer.kernels.fusion.program import Program, Tensors
 
 log = logging.getLogger(__name__)
 

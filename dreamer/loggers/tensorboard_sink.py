@@ -9,7 +9,7 @@ from typing import Any
 import imageio_ffmpeg
 from PIL import Image
 
-from dreamer.runs.sinks import Row, Sink, receive_rows
+from dreamer.loggers.sinks import Row, Sink, receive_rows
 
 FOLDER = "tensorboard"
 TIMEOUT, FLUSH_SECONDS = 60, 10

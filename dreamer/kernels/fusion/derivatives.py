@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamer.maths.fusion.graph import Columns, Graph, Node, Place, Untraceable
+from dreamer.kernels.fusion.graph import Columns, Graph, Node, Place, Untraceable
 
 NONE = -1
 

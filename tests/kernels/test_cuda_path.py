@@ -20,10 +20,10 @@ from support import (
     torchrun,
 )
 
-from dreamer.learning import transfer
-from dreamer.learning.capture import captured_update
-from dreamer.learning.compilation import compile_learner
-from dreamer.learning.pipeline import CudaPipeline, HostPipeline
+from dreamer.kernels import transfer
+from dreamer.kernels.capture import captured_update
+from dreamer.kernels.compilation import compile_learner
+from dreamer.kernels.pipeline import CudaPipeline, HostPipeline
 from dreamer.system.profiling import Timers
 
 CUDA = torch.device("cuda")

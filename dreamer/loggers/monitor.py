@@ -10,9 +10,9 @@ from typing import Any
 
 import psutil
 
-from dreamer.runs.console import Progress
+from dreamer.loggers.console import Progress
+from dreamer.loggers.sinks import Sink
 from dreamer.runs.metrics import MetricsFile
-from dreamer.runs.sinks import Sink
 from dreamer.system.profiling import Timers
 
 log = logging.getLogger(__name__)

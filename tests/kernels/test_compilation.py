@@ -14,7 +14,7 @@ from support import (
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from dreamer.errors import DreamerError
-from dreamer.learning import compilation
+from dreamer.kernels import compilation
 from dreamer.system.profiling import Timers, span
 
 

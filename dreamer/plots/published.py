@@ -12,7 +12,7 @@ from unicodedata import normalize
 import numpy as np
 
 from dreamer.errors import DreamerError, explain, suggest
-from dreamer.runs.curves import Curve, Task
+from dreamer.plots.curves import Curve, Task
 
 COLUMNS = ("method", "obs", "task", "frames", "mean", "std")
 NUMBERS = COLUMNS[3:]

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dreamer.learning.recurrence import loop
+from dreamer.kernels.fusion.build import kernels
+from dreamer.kernels.fusion.functions import FusedFunction, FusedRecurrence
+from dreamer.kernels.fusion.optimiser import FusedStep
+from dreamer.learning.execution import loop
 from dreamer.maths.distributions import OneHot, TanhNormal
-from dreamer.maths.fusion.build import kernels
-from dreamer.maths.fusion.functions import FusedFunction, FusedRecurrence
-from dreamer.maths.fusion.optimiser import FusedStep
 from dreamer.maths.optimiser import Optimiser
 from dreamer.maths.transforms import symlog
 from dreamer.models.layers import BlockLinear

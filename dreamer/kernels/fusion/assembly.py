@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamer.maths.fusion.build import kernels
-from dreamer.maths.fusion.graph import Columns, Graph, Node, Place
-from dreamer.maths.fusion.rewrites import passes, read_by
+from dreamer.kernels.fusion.build import kernels
+from dreamer.kernels.fusion.graph import Columns, Graph, Node, Place
+from dreamer.kernels.fusion.rewrites import passes, read_by
 
 # As `Instruction` in native/program.h has it.
 INSTRUCTION = np.dtype([("integers", np.int64, 12), ("numbers", np.float32, 2)])

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from dreamer.errors import DreamerError
-from dreamer.learning.execution import Compiled, Fused, Plain
+from dreamer.kernels.execution import Compiled, Fused, uncompiled
+from dreamer.kernels.fusion.build import build_problem
 from dreamer.learning.learner import Learner
-from dreamer.maths.fusion.build import build_problem
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def compile_learner(learner: Learner, backend: Any = "inductor") -> None:
         with config.patch(backward_pass_autocast="off"):  # As `Learner.backward` calls it.
             learner.rehearse()
     except BaseException:
-        learner.execute_with(Plain(learner.placement))
+        learner.execute_with(uncompiled(learner.placement))
         raise
 
 
@@ -53,6 +53,8 @@ class CompileSchedule:
         if not self.settled and uses_kernels(learner.placement.device):
             learner.execute_with(Fused(kernel_threads))
             self.settled = True
+        else:
+            learner.execute_with(uncompiled(learner.placement))
 
     def advance(self, updates_left: float) -> None:
         """Call before each update."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from dreamer.maths.fusion.graph import Columns, Graph, Node, Place
+from dreamer.kernels.fusion.graph import Columns, Graph, Node, Place
 
 TOTALS = ("total", "outer_total")
 # Cheaper to compute again than to send to memory and back.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dreamer.maths.fusion.graph import Columns, Graph, Place, Untraceable
+from dreamer.kernels.fusion.graph import Columns, Graph, Place, Untraceable
 
 QUERIES = {"size", "dim", "numel", "__len__", "__get__"}
 REARRANGEMENTS = {
@@ -89,11 +89,6 @@ RULES: dict[str, Callable[..., Columns]] = {name: partial(_unary, name) for name
     "softmax": _softmax,
     "log_softmax": _log_softmax,
 }
-
-
-def forbid_tracing(argument: Tensor) -> None:
-    """Call before code that a trace must neither record nor run."""
-    argument.is_floating_point()  # A `Tracer` has no rule for it.
 
 
 class Tracer(TorchFunctionMode):

@@ -1,0 +1,1 @@
+"""Ways to run the maths of `learning/` faster. None of them changes what is learnt."""

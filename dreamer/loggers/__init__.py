@@ -1,0 +1,1 @@
+"""What a run tells while it trains: on the console, and to wandb and TensorBoard."""
