@@ -26,7 +26,7 @@ def constants_of(parts: Iterable[Any]) -> list[Tensor] | None:
     """
     modules = [module for part in parts if isinstance(part, nn.Module) for module in _within(part)]
     for module in modules:
-        ours = type(module).__module__.startswith(("dreamer.models.", "torch.nn.modules."))
+        ours = type(module).__module__.startswith(("dreamer.", "torch.nn.modules."))
         if not ours or module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
             return None
     return [t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
