@@ -69,6 +69,12 @@ def score(run_dir: Path, frames: int) -> float | None:
     return next((row["eval/return"] for row in rows if row.get("eval/frames", -1) >= frames), None)
 
 
+def curve_metric(runs: list[Path]) -> str:
+    """A short run may end no episode in training, but it has the evaluation that scores it."""
+    ended = (any(row.get("episode/return") is not None for row in read_metrics(r)) for r in runs)
+    return "episode/return" if all(ended) else "eval/return"
+
+
 def launch(run_dir: Path, task: str, seed: int, overrides: list[str]) -> subprocess.Popen[bytes]:
     domain, _, name = task.partition("-")
     env = (
@@ -140,6 +146,7 @@ def main() -> None:
     scaled = [[1000 * scores[t, s] / GOOD_RETURNS.get(t, 1000) for s in seeds] for t in tasks]
     print(f"\n{summary(np.array(scaled))}", flush=True)
     plot = [f"runs=[{','.join(map(str, runs.values()))}]", f"out={options.out / 'curves.png'}"]
+    plot.append(f"metric={curve_metric(list(runs.values()))}")
     reference = [f"reference={options.reference}"] if options.reference else []
     sys.exit(subprocess.call([sys.executable, "-m", "dreamer.plot", *plot, *reference]))
 

@@ -11,9 +11,10 @@ def test_the_benchmarks_copy_of_the_recipes_is_current():
 
 
 def test_scores_makes_a_table_and_a_plot_and_skips_finished_runs(tmp_path):
+    """With no episode ended: one takes 200 frames, and each of four environments gets 100."""
     arguments = [
         ROOT / "benchmarks/scores.py",
-        "--tasks=CartPole-v1",
+        "--tasks=Pendulum-v1",
         "--seeds=4",
         "--frames=400",
         f"--out={tmp_path}",
@@ -22,6 +23,7 @@ def test_scores_makes_a_table_and_a_plot_and_skips_finished_runs(tmp_path):
         python(*arguments, *SMALL_RUN, "collector=inline", "eval.episodes=1") for _ in range(2)
     )
     assert (first.returncode, second.returncode) == (0, 0)
+    assert "episode/return" not in (tmp_path / "Pendulum-v1-4/metrics.jsonl").read_text()
     assert first.stdout.partition("\n")[2] == second.stdout
     assert second.stdout.startswith("| Task | Seed 4 | Mean |")
     assert (tmp_path / "curves.png").exists()
