@@ -5,7 +5,7 @@ import logging
 import statistics
 
 from dreamer.cli.command import make_parser, run_command
-from dreamer.envs.probe import describe_instances, probe_environment
+from dreamer.envs.probe import describe_instances, describe_task, probe_environment
 from dreamer.envs.survey import Extent, Survey, survey_environment
 from dreamer.loggers.console import print_summary
 from dreamer.training.run_settings import load_config
@@ -24,7 +24,7 @@ def main() -> None:
         env = dataclasses.replace(env, instances="one")
     probe = probe_environment(env, limit, config.collector.max_failures)
     facts = {
-        "task": f"{env.name} from {env.obs}, action repeat {env.action_repeat}",
+        "task": describe_task(env, probe.spaces),
         "instances": describe_instances(probe) or "many can be open side by side",
         "renderer": probe.renderer,
     }

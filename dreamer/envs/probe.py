@@ -71,6 +71,14 @@ def probe_environment(
     return result._replace(renderer=renderer)
 
 
+def describe_task(config: EnvConfig, spaces: Spaces) -> str:
+    """A line for people. `env.obs` does not tell what is seen: a declared space may hold images."""
+    kinds = {field.kind for field in spaces.observations if field not in spaces.mask_fields}
+    senses = ["state"] * bool(kinds & {"vector", "category"}) + ["pixels"] * ("image" in kinds)
+    seen = " and ".join(senses) or "state"
+    return f"{config.name} from {seen}, action repeat {config.action_repeat}"
+
+
 def describe_instances(probe: Probe) -> str | None:
     """A line for people, unless there is nothing to say."""
     arrangement = {

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 from awkward_envs import ARRAYS
-from support import awkward, latest, make_stepper, probed, small_config, train_here
+from support import awkward, latest, make_stepper, probed, small_config, toy, train_here
 
 from dreamer.envs import probe
 from dreamer.envs.codec import Codec
@@ -97,3 +97,17 @@ def test_a_grey_frame_is_read_and_text_is_refused():
     assert (as_rgb(ORANGE[..., 1]) == np.full((6, 8, 3), 102)).all()
     with pytest.raises(DreamerError, match="must return a picture"):
         as_rgb("S..G")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "line"),
+    [
+        (toy("Counter"), "Counter-v0 from state"),
+        (toy("Zoo"), "Zoo-v0 from state and pixels"),
+        (["env=atari"], "atari-pong from pixels"),
+        (["env=atari", "env.kwargs.obs_type=ram"], "atari-pong from state"),
+    ],
+)
+def test_a_task_is_announced_by_what_the_agent_sees(overrides, line):
+    config = small_config(*overrides).env
+    assert probe.describe_task(config, make_environment(config, 0).spaces).startswith(f"{line}, ")
