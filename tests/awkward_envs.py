@@ -249,7 +249,7 @@ class Old:
         pass
 
 
-def counters(num_envs, mode, stated=None, careless=False, **kwargs):
+def counters(num_envs, mode, stated=None, careless=False, bonus=0, **kwargs):
     """Copy i has episodes of i + 1 steps, which terminate if i is odd."""
 
     def make(index):
@@ -259,7 +259,7 @@ def counters(num_envs, mode, stated=None, careless=False, **kwargs):
     makers = [functools.partial(make, index) for index in range(num_envs)]
     batch = SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode[mode])
     batch.metadata = {"autoreset_mode": AutoresetMode[stated or mode]}
-    return batch
+    return gym.wrappers.vector.TransformReward(batch, lambda r: r + bonus) if bonus else batch
 
 
 def rules(told, num_envs=2):

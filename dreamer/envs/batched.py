@@ -56,6 +56,9 @@ class Batched:
         if self._mode not in (NEXT_STEP, SAME_STEP, DISABLED):
             raise self._wrong_mode(f"{mode!r} is none")
         self._ended = np.zeros(self.size, bool)
+        # A wrapper may transform the reward of a reset too, so the mode shows only beneath them.
+        self._bare_step, self.unwrapped.step = self.unwrapped.step, self._watched_step
+        self._reset_was_a_step = False
         beside = self.spaces.action_classes and not self.spaces.mask_keys
         self._mask_names = mask_names(config) if beside else ()
         self._mask_method = _mask_method(env) if "action_masks" in self._mask_names else None
@@ -76,7 +79,7 @@ class Batched:
         arrived, starts = observations, [None] * self.size
         restarted = self._ended.copy()
         if self._mode == NEXT_STEP:
-            if "final_obs" in info or (restarted & (ended | (rewards != 0))).any():
+            if "final_obs" in info or self._reset_was_a_step:
                 raise self._wrong_mode("it does not behave as NEXT_STEP, which is the default")
             starts, self._ended = observations, ended
         elif ended.any() and self._mode == SAME_STEP:
@@ -129,6 +132,14 @@ class Batched:
 
     def close(self) -> None:
         self._env.close()
+
+    def _watched_step(self, actions: Any) -> Any:
+        """The unwrapped batch's `step`. A copy that only resets is not paid, and does not end."""
+        result = self._bare_step(actions)
+        self._reset_was_a_step = bool(self._ended.any()) and any(
+            self._per_copy(value)[self._ended].any() for value in result[1:4]
+        )
+        return result
 
     def _split(self, batch: Any, info: Mapping[str, Any]) -> list[Any]:
         observations = list(gymnasium.vector.utils.iterate(self._batch_space, batch))

@@ -52,7 +52,7 @@ def describe(error: BaseException) -> str:
 
 def method_of(env: Any, name: str) -> str:
     """Where the environment defines a method whose result is wrong, as a sentence."""
-    method = getattr(env.unwrapped, name)
+    method = getattr(type(env.unwrapped), name)
     code = getattr(method, "__code__", None)
     return f"See {code.co_filename}:{code.co_firstlineno}, or a wrapper of it." if code else ""
 

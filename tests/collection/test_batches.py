@@ -1,13 +1,34 @@
 import numpy as np
 import pytest
-from support import assert_stored_rows_are_whole, awkward, make_stepper, train_here
-from toy_envs import assert_counter_rows_are_whole
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import TransformReward
+from support import (
+    assert_stored_rows_are_whole,
+    awkward,
+    make_stepper,
+    small_config,
+    toy,
+    train_here,
+)
+from toy_envs import Counter, assert_counter_rows_are_whole
 
+from dreamer.envs.batched import Batched
 from dreamer.errors import DreamerError
 from dreamer.records import row_layout
 from dreamer.replay.storage import Storage
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
+
+
+class Hasty(SyncVectorEnv):
+    """Resets within the last step, gives no final observation, and states no mode."""
+
+    def __init__(self, make):
+        super().__init__([make], autoreset_mode=AutoresetMode.SAME_STEP)
+        self.metadata = {}
+
+    def step(self, actions):
+        return *super().step(actions)[:4], {}
 
 
 def collect(envs, **kwargs):
@@ -49,10 +70,28 @@ def test_a_fault_in_one_copy_leaves_only_whole_rows(fault, tmp_path):
     assert streams[3]["is_last"].any()
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_reward_wrapper_changes_the_steps_of_a_batch_and_not_its_resets(mode):
+    for rows in collect(3, mode=mode, bonus=10)[1]:
+        steps = rows["vector"][:, 1]
+        assert (rows["reward"] == np.where(steps == 0, 0, steps + 10)).all()
+
+
+@pytest.mark.parametrize("bonus", [0, 10])
 @pytest.mark.parametrize(("mode", "stated"), [MODES[:2], MODES[1::-1]])
-def test_a_batch_that_misstates_its_mode_is_refused(mode, stated):
+def test_a_batch_that_misstates_its_mode_is_refused(mode, stated, bonus):
     with pytest.raises(DreamerError, match="autoreset_mode"):
-        collect(2, mode=mode, stated=stated)
+        collect(2, mode=mode, stated=stated, bonus=bonus)
+
+
+def test_a_batch_that_restarts_at_once_and_does_not_say_so_is_refused():
+    env = Hasty(lambda: Counter(length=2))
+    env = Batched(TransformReward(env, np.negative), small_config(*toy("Counter")).env, 0)
+    env.reset_all()
+    for _ in range(2):
+        env.step_all(np.zeros((1, 1), np.float32))
+    with pytest.raises(DreamerError, match="autoreset_mode"):
+        env.step_all(np.zeros((1, 1), np.float32))
 
 
 @pytest.mark.parametrize("careless", [False, True])
