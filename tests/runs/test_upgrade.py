@@ -3,16 +3,18 @@
 import dataclasses
 import json
 import shutil
+import sys
 import tarfile
 
 import numpy as np
 import onnxruntime
 import pytest
 from runs.stored.record import next_update, observations, stored_rows
-from support import CPU, TESTS, assert_stored_rows_are_whole, resume, run_main
+from support import CPU, TESTS, assert_stored_rows_are_whole, resume, run_main, values
 
 import dreamer
 from dreamer import evaluate, export
+from dreamer.errors import DreamerError
 from dreamer.learning.learner import Learner
 from dreamer.plots.curves import run_curves
 from dreamer.runs.checkpoints import load_newest
@@ -23,7 +25,10 @@ from dreamer.training.run_settings import load_config
 
 STORED = TESTS / "runs/stored"
 RELEASED = [f"c3d9020-{name}" for name in ("fast_state", "fast_pixels", "v3", "v1")]
-EVERY = pytest.mark.parametrize("stored", [*RELEASED, "6460e23-fast_state"], indirect=True)
+FORMAT_2 = [f"1771f37-{name}" for name in ("best", "fast_pixels", "v3", "v1", "logged", "passed")]
+EVERY = pytest.mark.parametrize(
+    "stored", [*RELEASED, "6460e23-fast_state", *FORMAT_2], indirect=True
+)
 
 
 @pytest.fixture
@@ -33,15 +38,17 @@ def stored(request, tmp_path):
     return tmp_path / "run", json.loads((tmp_path / "run/expected.json").read_text())
 
 
+def needs_its_environment(run_dir, expected):
+    if (run_dir / "code").exists() and expected["python"] != list(sys.version_info[:2]):
+        pytest.skip("its environment was pickled by another version of Python")
+
+
 @EVERY
 def test_a_stored_run_acts_evaluates_and_learns_as_it_did(stored):
     run_dir, expected = stored
     saved, policy = load_newest(run_dir), dreamer.load_policy(run_dir)
     actions = [policy(seen) for seen in observations(saved.content["spaces"])]
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
-    episodes = f"episodes={len(expected['returns'])}"
-    played = run_main(evaluate, f"run_dir={run_dir}", episodes, "video=false")
-    assert json.loads(played)["returns"] == pytest.approx(expected["returns"], rel=1e-4)
     learner = Learner(saved.config.model, saved.config.learner, saved.spaces, Placement(CPU))
     learner.load_state_dict(saved.tensors())
     moved = next_update(learner, stored_rows(run_dir))
@@ -49,16 +56,37 @@ def test_a_stored_run_acts_evaluates_and_learns_as_it_did(stored):
     tolerance = 0.2 if saved.config.model.critic.output == "twohot" else 0.02
     assert moved == pytest.approx(expected["next_update"], rel=tolerance, abs=1e-6)
     assert sum(moved) == pytest.approx(sum(expected["next_update"]), rel=0.02)
+    needs_its_environment(run_dir, expected)
+    episodes = f"episodes={len(expected['returns'])}"
+    played = run_main(evaluate, f"run_dir={run_dir}", episodes, "video=false", "trust=true")
+    assert json.loads(played)["returns"] == pytest.approx(expected["returns"], rel=1e-4)
+
+
+@pytest.mark.parametrize("stored", ["1771f37-best"], indirect=True)
+def test_a_stored_best_checkpoint_acts_as_it_did(stored):
+    run_dir, expected = stored
+    policy = dreamer.load_policy(run_dir, "best")
+    actions = [policy(seen) for seen in observations(load_newest(run_dir).content["spaces"])]
+    np.testing.assert_allclose(actions, expected["best_actions"], atol=1e-5)
+    assert expected["best_actions"] != expected["actions"]
+
+
+@pytest.mark.parametrize("stored", ["1771f37-passed"], indirect=True)
+def test_a_stored_pickle_needs_trust(stored, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    with pytest.raises(DreamerError, match="trust=true"):
+        run_main(evaluate, f"run_dir={stored[0]}")
 
 
 @EVERY
 def test_a_stored_run_resumes_under_the_command_that_began_it(stored):
     run_dir, expected = stored
+    needs_its_environment(run_dir, expected)
     before, frames = read_metrics(run_dir), load_newest(run_dir).config.frames
-    rows = resume(run_dir, *expected["overrides"], f"frames={2 * frames}")
+    rows = resume(run_dir, *expected["overrides"], f"frames={2 * frames}", "trust=true")
     assert rows[: len(before)] == before
     assert rows[-1]["updates"] > before[-1]["updates"]
-    assert rows[-1]["replay/rows"] > before[-1]["replay/rows"] + frames / 4
+    assert values(rows, "replay/rows")[-1] > values(before, "replay/rows")[-1] + frames / 4
 
 
 @pytest.mark.parametrize("stored", RELEASED, indirect=True)

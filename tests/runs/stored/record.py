@@ -32,7 +32,30 @@ RUNS = {
     "fast_pixels": ("env=gym", "env.id=toy_envs:Slider-v0", "env.obs=pixels", "frames=32"),
     "v3": ("env=gym", "env.id=toy_envs:Slider-v0", "recipe=v3", "frames=48"),
     "v1": ("env=cartpole", "recipe=v1", "frames=96"),
+    "best": ("env=cartpole", "frames=96", "eval.episodes=2", "eval.every_frames=32"),
+    "logged": ("env=cartpole", "data.path=episodes", "data.updates=6", "frames=96"),
+    "passed": ("frames=48",),
 }
+# Given to `python -c`, so that the pickle names no file.
+PASSING = """
+import sys, gymnasium, numpy, yaml, dreamer
+
+class Drift(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-9, 9, (1,))
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.steps = self.np_random.uniform(-1, 1, 1).astype(numpy.float32), 0
+        return self.x, {}
+
+    def step(self, action):
+        self.x, self.steps = self.x + action / 2, self.steps + 1
+        return self.x, -abs(float(self.x[0])), False, self.steps == 10, {}
+
+pairs = (word.split("=") for word in sys.argv[1:])
+dreamer.fit(Drift, settings={key: yaml.safe_load(value) for key, value in pairs})
+"""
 
 
 def observations(spaces):
@@ -63,28 +86,40 @@ def next_update(learner, rows):
 def stored_rows(run_dir):
     from safetensors.torch import load_file
 
-    rows = {k: v for path in run_dir.glob("replay/*") for k, v in load_file(path).items()}
-    return {key: column for key, column in rows.items() if key not in ("stream", "serial")}
+    files = [load_file(path) for path in run_dir.glob("replay/*")]
+    files.sort(key=lambda columns: len(columns["serial"]))  # Of two buffers, the larger.
+    rows = {key: column for columns in files for key, column in columns.items()}
+    return {key: rows[key] for key in rows if key not in ("stream", "serial", "held_out")}
 
 
 def record(folder, name):
     from dreamer.learning import learner
     from dreamer.runs.checkpoints import load_newest
 
-    def command(*words):
-        words = [sys.executable, "-m", *words, f"run_dir={name}"]
+    def python(*words, run_dir=name):
+        words = [sys.executable, *words, f"run_dir={run_dir}"]
         return subprocess.check_output(words, cwd=folder, text=True)
 
-    overrides, run_dir = [*RUNS[name], *SMALL], folder / name
-    command("dreamer.train", *overrides)
-    played = command("dreamer.evaluate", "episodes=1", "video=false").splitlines()[-1]
-    saved, policy = load_newest(run_dir), dreamer.load_policy(run_dir)
+    def actions(checkpoint):
+        policy = dreamer.load_policy(run_dir, checkpoint)
+        return [policy(seen).tolist() for seen in observations(saved.content["spaces"])]
+
+    train, evaluate = ("-m", "dreamer.train"), ("-m", "dreamer.evaluate", "video=false")
+    overrides, run_dir = [*SMALL, *RUNS[name]], folder / name
+    if name == "logged":
+        python(*train, *SMALL, *RUNS["fast_state"], run_dir="teacher")
+        python(*evaluate, "episodes=4", "save_episodes=episodes", run_dir="teacher")
+    python(*(("-c", PASSING) if name == "passed" else train), *overrides)
+    played = python(*evaluate, "episodes=1").splitlines()[-1]
+    saved = load_newest(run_dir)
     config, placement = saved.config, learner.Placement(torch.device("cpu"))
     restored = learner.Learner(config.model, config.learner, saved.spaces, placement)
     restored.load_state_dict(saved.tensors())
     expected = {
         "overrides": overrides,
-        "actions": [policy(seen).tolist() for seen in observations(saved.content["spaces"])],
+        "python": sys.version_info[:2],  # A pickle of code opens only there.
+        "actions": actions("latest"),
+        "best_actions": actions("best") if name == "best" else None,
         "returns": json.loads(played)["returns"],
         "next_update": next_update(restored, stored_rows(run_dir)),
     }
