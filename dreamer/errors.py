@@ -3,6 +3,7 @@
 import difflib
 import errno
 import importlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
@@ -36,6 +37,8 @@ def suggest(typed: object, choices: Iterable[str], otherwise: str = "") -> str:
 def explain(error: OSError) -> str:
     """The path, the cause and the fix, as far as the system names them."""
     path = error.filename2 or error.filename
+    if str(path).startswith("/proc/"):  # A run writes through a handle of its directory.
+        path = os.path.realpath(path)
     fix = next((fix for numbers, fix in _FIXES.items() if error.errno in numbers), "")
     cause = error.strerror or str(error).strip().partition("\n")[0]
     return f"{cause}{f': {path}' if path else ''}. {fix}".rstrip()

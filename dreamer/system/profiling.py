@@ -77,4 +77,4 @@ class Trace:
         lines = [
             f"{e.self_cpu_time_total / 1e3:10.1f} ms {e.count:7d}x  {e.key[:70]}" for e in costs
         ]
-        print(f"Top costs in {self._path}:", *lines[:10], sep="\n", flush=True)
+        print(f"Top costs in {self._path.resolve()}:", *lines[:10], sep="\n", flush=True)
