@@ -29,6 +29,7 @@ def wandb_variables(url, home):
 class Run:
     def __init__(self):
         self.fields, self.uploads, self.exit_codes = {}, {}, []
+        self.stopped = False  # By the button.
         self.streams = defaultdict(dict)  # By file and by line: one sent again replaces the first.
 
     def lines(self, name):
@@ -105,15 +106,16 @@ class Handler(BaseHTTPRequestHandler):
             return self._reply({"errors": [{"message": "user is not logged in"}]}, 401)
         request = json.loads(body)
         if self.path == "/graphql":
-            return self._reply(
-                {"data": server.answer(request["query"], request.get("variables") or {})}
-            )
+            variables = request.get("variables") or {}
+            if (variables.get("entity") or variables.get("entityName") or ENTITY) != ENTITY:
+                return self._reply({"errors": [{"message": "permission denied"}]}, 403)
+            return self._reply({"data": server.answer(request["query"], variables)})
         run = server.runs[self.path.split("/")[-2]]
         for name, chunk in request.get("files", {}).items():
             run.streams[name].update(enumerate(chunk["content"], chunk["offset"]))
         if request.get("complete"):
             run.exit_codes.append(request["exitcode"])
-        self._reply({})
+        self._reply({"stopped": run.stopped})
 
     def do_PUT(self):
         _, _, run, name = self.path.split("/", 3)

@@ -19,6 +19,15 @@ class Interrupted(KeyboardInterrupt):
     """Raised by a signal inside `StopSignal.interruptible`."""
 
 
+def stopped_status(number: int) -> int:
+    """The exit status of a run that signal `number` stopped, or with 0, that was asked to stop.
+
+    A wandb agent ends a poor run early by SIGTERM, and yet takes any status above 0 for a failure.
+    """
+    number = number or signal.SIGTERM
+    return 0 if number == signal.SIGTERM and os.environ.get("WANDB_SWEEP_ID") else 128 + number
+
+
 def handle_signals(handler: Callable[[int, object], None]) -> None:
     """Give `handler` all of `STOPS` and `SAVES`, in this process alone."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -183,6 +192,6 @@ class StopSignal:
                 if stuck and self._save:
                     self._save()
                 if stuck and number in STOPS:
-                    os._exit(128 + number)
+                    os._exit(stopped_status(number))
             if number in SAVES and (stuck or not self.save_requested):
                 return

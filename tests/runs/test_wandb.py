@@ -1,6 +1,7 @@
 """The real client, against the stand-in of wandb_server.py."""
 
 import logging
+import shlex
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -106,6 +107,31 @@ def test_wandbs_own_ways_to_go_offline_are_obeyed_and_the_parts_sync_as_one_run(
     assert [(row["_step"], row["frames"]) for row in rows] == [(0, 1), (1, 2)]
     assert all(row["video"]["path"] in server.runs["abc"].uploads for row in rows)
     assert server.runs["abc"].fields["project"] == "dreamer"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("WANDB_BASE_URL", "http://127.0.0.1:9", "Failed to authenticate"),
+        ("WANDB_ENTITY", "strangers", "permission denied"),
+    ],
+)
+def test_a_run_that_cannot_go_online_is_kept_offline(
+    variable, value, cause, server, tmp_path, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO, "dreamer")
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with monkeypatch.context() as patch:
+        patch.setenv(variable, value)
+        (run_dir := tmp_path / "a run").mkdir()
+        sink = open_wandb(small_config("wandb.mode=auto", "wandb.project=mine"), run_dir, "abc")
+        sink.write({"frames": 7})
+        sink.close("finished", lambda: False)
+    assert cause in caplog.text
+    advice = shlex.split(caplog.messages[-1].partition("Upload later with: ")[2])
+    assert python("-m", *advice, f"--entity={ENTITY}").returncode == 0
+    assert [row["frames"] for row in server.runs["abc"].lines("history")] == [7]
+    assert server.runs["abc"].fields["project"] == "mine"
 
 
 def test_online_without_a_login_is_refused_before_anything_is_written(server, tmp_path):
