@@ -94,6 +94,8 @@ class Simulator(Registered):
         elif shares == "licence":
             self.lock = Path(folder, "lock").open("w")  # noqa: SIM115
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        elif shares == "screen":  # Which any instance's `close` turns off.
+            Simulator.in_use = True
         elif shares in ("handle", "fragile_handle"):
             if Simulator.in_use and shares == "fragile_handle":
                 os._exit(3)
@@ -106,6 +108,8 @@ class Simulator(Registered):
             self.observation[0] = np.random.randint(2**11) * 2**11 + random.randrange(2**11)
         elif self.shares == "no_seed":
             self.observation[0] = int.from_bytes(os.urandom(2))
+        elif self.shares == "screen":
+            self.observation[0] *= Simulator.in_use
         return self.observation, {}
 
     def step(self, action):
@@ -115,6 +119,8 @@ class Simulator(Registered):
     def close(self):
         if self.shares == "licence":
             self.lock.close()
+        elif self.shares == "screen":
+            Simulator.in_use = False
 
 
 class Hardware(Registered):

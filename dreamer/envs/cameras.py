@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from dm_env.specs import BoundedArray
 
+from dreamer.envs.gl_contexts import mend_gl_contexts
+from dreamer.envs.rendering import select_backend
 from dreamer.errors import DreamerError
 from dreamer.settings.config import EnvConfig
 
@@ -65,6 +67,8 @@ class Cameras:
         import mujoco
         from dm_control.mujoco import Camera
 
+        select_backend(needed=True)  # A wrapper may film a task that is learnt from state.
+        mend_gl_contexts()
         config, count = self._config, physics.model.ncam
         if index >= max(1, count):
             raise DreamerError(f"env.camera must be below {max(1, count)} for {config.name}.")

@@ -15,6 +15,7 @@ import gymnasium
 from dreamer.envs.dm_adapter import FromDmEnv
 from dreamer.envs.dmc import load_task
 from dreamer.envs.games import GAMES
+from dreamer.envs.gl_contexts import mend_gl_contexts
 from dreamer.envs.lifetime import close_all
 from dreamer.envs.mistakes import describe, users_frame
 from dreamer.envs.rendering import NoRenderer, select_backend
@@ -45,6 +46,7 @@ def make(config: EnvConfig, seed: int, renders: bool, copies: int) -> Any:
         env = _explained(config, _construct_rendering, config, seed, copies)
     else:
         env = _explained(config, _construct, config, config.kwargs, seed, copies)
+    mend_gl_contexts()
     try:
         for wrapper in config.wrappers:
             env = _explained(config, _wrap, env, wrapper, config)

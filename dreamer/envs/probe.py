@@ -12,7 +12,7 @@ import numpy as np
 
 from dreamer.envs.codec import Codec, SpaceError, WithMask, leaf
 from dreamer.envs.contrast import beyond_scale, reread
-from dreamer.envs.lifetime import closed_after, dismiss, dismissible, seed_generators
+from dreamer.envs.lifetime import close_all, closed_after, dismiss, dismissible, seed_generators
 from dreamer.envs.mistakes import describe
 from dreamer.envs.opening import make_environment
 from dreamer.envs.pictures import Picture
@@ -112,8 +112,13 @@ def try_environment(send: Send, config: EnvConfig, attempts: int, hands_off: boo
 def _try(send: Send, config: EnvConfig, seed: int, hands_off: bool) -> None:
     seed_generators(seed)
     with closed_after([], config.close_timeout) as envs:
-        started = time.monotonic()
-        envs.append(env := make_environment(config, seed, copies=ASKED_COPIES))
+
+        def reopen() -> Environment:
+            close_all([envs.pop() for _ in range(len(envs))], config.close_timeout)
+            envs.append(make_environment(config, seed, copies=ASKED_COPIES))
+            return envs[0]
+
+        started, env = time.monotonic(), reopen()
         startup, batch = time.monotonic() - started, getattr(env, "size", None)
         if config.batched and batch is None:
             raise DreamerError(f"{config.name} has no vector_entry_point; drop env.batched.")
@@ -138,7 +143,8 @@ def _try(send: Send, config: EnvConfig, seed: int, hands_off: bool) -> None:
                 probe = _with_evidence(probe, seen, config)
         with suppress(Exception):
             if sharing.instances == "isolated" and config.instances == "auto":
-                probe = probe._replace(sharing=find_sharing(env, Codec(spaces), config, startup))
+                sharing = find_sharing(env, reopen, Codec(spaces), config, startup)
+                probe = probe._replace(sharing=sharing)
     send(probe)
 
 

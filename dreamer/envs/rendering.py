@@ -1,10 +1,11 @@
 """Finding a way to render without a display, and reading what is rendered.
 
-dm_control reads MUJOCO_GL once, at import, and a broken backend can crash the process, so each
+dm_control reads MUJOCO_GL at import, and a broken backend can crash the process, so each
 candidate is tried in a subprocess.
 """
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -62,11 +63,14 @@ def find_renderer() -> Renderer:
 
 
 def select_backend(needed: bool) -> None:
-    """Call before importing dm_control. Later environments and children inherit the choice."""
+    """Call before dm_control is imported or draws. Children inherit the choice."""
     if needed:
         # In software, a small picture takes less time to draw than to hand to another thread.
         os.environ.setdefault("LP_NUM_THREADS", "0")
         os.environ["MUJOCO_GL"], os.environ[OUR_CHOICE] = find_renderer()
+        loaded = sys.modules.get("dm_control._render")
+        if loaded and os.environ["MUJOCO_GL"] != loaded.BACKEND:  # Until now it drew nothing.
+            importlib.reload(loaded)
     elif not os.environ.get("MUJOCO_GL"):  # Left unset, dm_control looks for a window system.
         os.environ["MUJOCO_GL"], os.environ[OUR_CHOICE] = "disable", ""
 

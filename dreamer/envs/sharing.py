@@ -59,8 +59,14 @@ def trial(
     return np.nan_to_num(np.concatenate(numbers))
 
 
-def find_sharing(env: Environment, codec: Codec, config: EnvConfig, startup: float) -> Sharing:
-    """`env` is open, and took `startup` seconds to make."""
+def find_sharing(
+    env: Environment,
+    reopen: Callable[[], Environment],
+    codec: Codec,
+    config: EnvConfig,
+    startup: float,
+) -> Sharing:
+    """`env` is open, and took `startup` seconds to make. `reopen` closes it, and makes another."""
     started, alone = time.monotonic(), [trial(env, codec) for _ in range(3)]
     patience = PATIENCE + 3 * (startup + time.monotonic() - started)
     repeats = np.logical_and(*(_equal(alone[0], other) for other in alone[1:]))
@@ -72,28 +78,33 @@ def find_sharing(env: Environment, codec: Codec, config: EnvConfig, startup: flo
     trial(env, codec, steps=1)
     stays = _global_state(env) == before
 
+    def disturbed(between: Callable[[], object] = lambda: None) -> bool:
+        """A disturbance shows every time, and chance does not."""
+        trials = (trial(env, codec, between) for _ in range(3))
+        return all((repeats & ~_equal(alone[0], each)).any() for each in trials)
+
     def obstacle(make: Callable[[], Environment]) -> str | None:
         with closed_after([], config.close_timeout) as others:
             try:
                 with time_limit(patience):
                     others.append(make())
-                    meddle = _meddler(others[0], codec)
-                    # A disturbance shows every time, and chance does not.
-                    disturbed = all(
-                        (repeats & ~_equal(alone[0], trial(env, codec, meddle))).any()
-                        for _ in range(3)
-                    )
+                    if disturbed(_meddler(others[0], codec)):
+                        return "a second instance disturbs the first"
             except Overdue:
                 return "a second instance waits for the first"
             except Exception as error:
                 return f"a second instance fails with {describe(error).partition(', at /')[0]}"
-        return "a second instance disturbs the first" if disturbed else None
+        with suppress(Exception):
+            if not disturbed():
+                return None
+        return "closing a second instance disturbs the first"
 
     problem = obstacle(lambda: make_environment(config, OTHER_SEED))
     if not problem and not stays:
         return Sharing("isolated", "Stepping it changes a variable of its class or module")
     if not problem:
         return Sharing("many") if repeats.all() else UNPROVEN
+    env = reopen()  # The harm may last.
     if elsewhere := obstacle(lambda: Isolated(config, OTHER_SEED)):
         return Sharing("one", f"Even in another process, {elsewhere.rstrip('.')}")
     return Sharing("isolated", f"In one process, {problem.rstrip('.')}")

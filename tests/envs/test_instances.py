@@ -40,6 +40,7 @@ EVALUATED = ("eval.episodes=3", "eval.every_frames=100", "frames=200")
         ("generators", "many"),
         ("handle", "isolated"),
         ("fragile_handle", "isolated"),
+        ("screen", "isolated"),
         ("no_seed", "isolated"),
         ("unseen_clock", "isolated"),
         ("server", "one"),

@@ -1,6 +1,6 @@
 import imageio_ffmpeg
 import pytest
-from support import assert_refused, command, latest, python, require_gl, train
+from support import TESTS, assert_refused, command, latest, python, require_gl, train
 
 from dreamer.envs import rendering
 
@@ -61,3 +61,9 @@ def test_a_pixel_run_names_its_renderer_and_films_dream_and_policy(tmp_path):
         details, *frames = imageio_ffmpeg.read_frames(str(video))
         assert (details["size"], len(frames)) == (size, count)
         assert frames[0] != frames[-1]
+
+
+def test_instances_of_gymnasium_and_dm_control_share_a_process_in_any_order():
+    require_gl()
+    result = python(TESTS / "gl_checks.py")
+    assert (result.returncode, result.stderr) == (0, "")
