@@ -1,10 +1,14 @@
 """Checks for test_rendering.py. They choose their process's renderer, so they need a new one."""
 
 import gc
+import pickle
+from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 from support import small_config
 
+from dreamer.envs.cameras import Cameras
 from dreamer.envs.opening import make_environment
 
 SIZE = ("env.kwargs.width=64", "env.kwargs.height=64")
@@ -39,6 +43,51 @@ def no_instance_changes_the_picture_of_another():
         env.close()
 
 
+def short(env):
+    return gym.wrappers.TimeLimit(env, 6)
+
+
+def stacked(env):
+    return gym.wrappers.FrameStackObservation(env, 2)
+
+
+class Late(gym.Wrapper):
+    """Gives each observation a frame late, without looking at it."""
+
+    def reset(self, **options):
+        self.kept, info = self.env.reset(**options)
+        return self.kept, info
+
+    def step(self, action):
+        observation, *rest = self.env.step(action)
+        observation, self.kept = self.kept, observation
+        return {**observation}, *rest
+
+
+def a_wrapped_task_draws_only_the_frames_that_are_looked_at():
+    def play(steps, *settings):
+        """The pictures, and how many were drawn for them."""
+        config = small_config("env=cartpole", "env.obs=pixels", *settings).env
+        env = make_environment(config, 0)
+        env.reset()
+        real = Cameras._picture
+        with mock.patch.object(Cameras, "_picture", autospec=True, side_effect=real) as draw:
+            seen = [pickle.loads(pickle.dumps(env.step(np.ones(1))[0])) for _ in range(steps)]
+        env.close()
+        return np.array([each["image"] for each in seen]), draw.call_count
+
+    frames = play(8, "env.action_repeat=1")[0]
+    assert len({frame.tobytes() for frame in frames}) == 8
+    for wrapper, shown, drawn in [
+        ("short", [3, 5], 2),
+        ("stacked", [[2, 3], [6, 7]], 8),
+        ("Late", [2, 6], 7),
+    ]:
+        played = play(2, "env.action_repeat=4", f"env.wrappers=[gl_checks:{wrapper}]")
+        np.testing.assert_equal(played, (frames[shown], drawn))
+
+
 if __name__ == "__main__":
     make_environment(small_config("env=cartpole").env, 0).close()  # From state, with no GL.
     no_instance_changes_the_picture_of_another()
+    a_wrapped_task_draws_only_the_frames_that_are_looked_at()

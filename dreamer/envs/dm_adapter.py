@@ -1,6 +1,7 @@
 """Any dm_env environment, as a Gymnasium one."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -8,6 +9,7 @@ import numpy as np
 from dm_env import specs
 
 from dreamer.envs.cameras import Cameras
+from dreamer.envs.deferred import Deferred
 from dreamer.errors import DreamerError
 from dreamer.settings.config import EnvConfig
 
@@ -19,6 +21,8 @@ class FromDmEnv(gymnasium.Env[Any, Any]):
         self.dm_env = env
         self._made_with_seed = config.suite == "dmc"  # So it starts as it would unwrapped.
         self._cameras = Cameras(env, config)
+        self._defers = bool(self._cameras.ids) and config.action_repeat > 1
+        self._deferred: Callable[[], Deferred | None] = lambda: None
         self.action_space = _space(env.action_spec())
         self.observation_space = _space(self._cameras.specs(env.observation_spec()))
         if hasattr(env, "control_timestep"):
@@ -26,15 +30,17 @@ class FromDmEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
+        self._settle()
         seeded, self._made_with_seed = self._made_with_seed, False
         if seed is not None and not seeded:  # dm_env has no seeding; these are dm_control's.
             task = getattr(self.dm_env, "task", None)
             for random in getattr(task, "random", None), getattr(self.dm_env, "random_state", None):
                 if isinstance(random, np.random.RandomState):
                     random.seed(seed)
-        return self._observe(self.dm_env.reset()), {}
+        return self._cameras.beside(self.dm_env.reset().observation), {}
 
     def step(self, action: Any) -> Any:
+        self._settle()
         step = self.dm_env.step(action)
         terminated = step.last() and bool(step.discount == 0)  # A time limit has discount 1.
         return self._observe(step), step.reward, terminated, step.last() and not terminated, {}
@@ -43,11 +49,22 @@ class FromDmEnv(gymnasium.Env[Any, Any]):
         return self._cameras.film()
 
     def close(self) -> None:
+        self._settle()
         self.dm_env.close()
         self._cameras.close()
 
     def _observe(self, step: Any) -> Any:
-        return self._cameras.beside(step.observation)
+        """Only a repeat's last frame is observed, unless a wrapper looks at the others."""
+        if not self._defers:
+            return self._cameras.beside(step.observation)
+        observation = Deferred.of(lambda: self._cameras.beside(step.observation))
+        self._deferred = weakref.ref(observation)
+        return observation
+
+    def _settle(self) -> None:
+        """Before the scene changes, draw it for whoever has kept its observation for later."""
+        if (kept := self._deferred()) is not None:
+            kept.fill()
 
 
 def _space(spec: Any) -> gymnasium.Space[Any]:

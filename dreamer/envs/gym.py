@@ -57,6 +57,7 @@ class Gymnasium:
             if frames == self._config.action_repeat or is_last:
                 observation = self._observe(observation, None if is_last else info or {})
                 return Transition(observation, total, is_last, bool(terminated), frames, info)
+            del observation  # Or a `Deferred` one would have to be drawn.
 
     def render(self) -> np.ndarray:
         return as_rgb(rendered(self._env, self._config))

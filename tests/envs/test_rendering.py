@@ -63,7 +63,7 @@ def test_a_pixel_run_names_its_renderer_and_films_dream_and_policy(tmp_path):
         assert frames[0] != frames[-1]
 
 
-def test_instances_of_gymnasium_and_dm_control_share_a_process_in_any_order():
+def test_pictures_are_right_beside_other_instances_and_under_wrappers():
     require_gl()
     result = python(TESTS / "gl_checks.py")
     assert (result.returncode, result.stderr) == (0, "")
