@@ -184,7 +184,9 @@ def _make_monitor(
     kept = plan.checkpoint.content["metrics_bytes"] if plan.checkpoint else 0
     metrics = launch.own(MetricsFile(plan.path, kept, launch.listener))
     if config.wandb.mode != "disabled":
-        sinks.append(launch.own_sink(open_wandb(config, plan.path, directory.id)))
+        sinks.append(
+            launch.own_sink(open_wandb(config, plan.path, directory.id, launch.stop.request))
+        )
     if config.log.tensorboard:
         reached = getattr(counters, config.axis)
         sinks.append(launch.own_sink(open_tensorboard(plan.path, reached, config.axis)))

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from dreamer.errors import DreamerError
-from dreamer.models.agent import Agent
+from dreamer.learning.agent import Agent
 from dreamer.records import LATENT_KEYS, block_bytes
 from dreamer.replay.budget import ReplayPlan, local_ranks, memory_limit, readable_size
 from dreamer.runs.checkpoints import KEPT
