@@ -17,6 +17,8 @@ from dreamer.settings.config import EnvConfig
 class FromDmEnv(gymnasium.Env[Any, Any]):
     """It observes its cameras as the suite's own tasks do."""
 
+    render_mode = "rgb_array"
+
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.dm_env = env
         self._made_with_seed = config.suite == "dmc"  # So it starts as it would unwrapped.

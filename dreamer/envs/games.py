@@ -58,6 +58,8 @@ class MinAtar(gymnasium.Wrapper):
 class Crafter(gymnasium.Env):
     """Crafter (Hafner, 2022), with rewards. Death is terminal, and its time limit is not."""
 
+    render_mode = "rgb_array"
+
     def __init__(self, task: None = None, **kwargs: Any) -> None:
         self._make, self._kwargs = import_extra("crafter", "crafter").Env, kwargs
         self._game = self._make(**kwargs)

@@ -22,13 +22,13 @@ class Crashed(RemoteError):
 
 
 class Isolated:
-    """A call that takes over `timeout` seconds fails."""
+    """A call that takes over `timeout` seconds fails. `options` go to `make_environment`."""
 
     def __init__(
-        self, config: EnvConfig, seed: int, video: bool = False, timeout: float = math.inf
+        self, config: EnvConfig, seed: int, timeout: float = math.inf, **options: Any
     ) -> None:
         self._config, self._timeout = config, timeout
-        self._child = Child(f"{__name__}:_serve", config, seed, video, keyboard=True)
+        self._child = Child(f"{__name__}:_serve", config, seed, options, keyboard=True)
         try:
             self.spaces, self.seconds_per_step = self._answer()
         except BaseException:
@@ -68,11 +68,11 @@ def _portable(result: Any) -> Any:
     return result._replace(info=numbers_in(result.info)) if is_step else result
 
 
-def _serve(connection: Connection, config: EnvConfig, seed: int, video: bool) -> None:
+def _serve(connection: Connection, config: EnvConfig, seed: int, options: dict[str, Any]) -> None:
     seed_generators(seed)
 
     def start() -> tuple[Any, float]:
-        envs.append(env := make_environment(config, seed, video))
+        envs.append(env := make_environment(config, seed, **options))
         return env.spaces, env.seconds_per_step
 
     def answer(call: Any, *arguments: Any) -> None:

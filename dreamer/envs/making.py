@@ -25,6 +25,8 @@ from dreamer.settings.imports import Passed, imported
 
 # How a wrapper for Gymnasium fails on a dm_env environment.
 WANTS_GYMNASIUM = r"gymnasium\.Env|no attribute '(\w+_space|unwrapped|spec|metadata)'"
+# How one fails on an environment that was made without `render_mode`.
+WANTS_PICTURES = r"Render mode is|render_mode (to be|is) not None|render_mode .* got 'None'"
 
 
 class _MadeABatch(Exception):
@@ -36,16 +38,33 @@ def is_batched(env: Any) -> bool:
 
 
 def make(config: EnvConfig, seed: int, renders: bool, copies: int) -> Any:
+    """It `renders` also if a wrapper, such as RecordVideo, turns out to need that."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Overwriting existing videos")  # Not under us.
+            return _wrapped(config, seed, renders, copies)
+    except (AssertionError, ValueError) as error:
+        if not re.search(WANTS_PICTURES, cause := describe(error)):
+            raise
+    if not renders:
+        return make(config, seed, True, copies)
+    raise DreamerError(
+        f"{config.name} cannot be made. {cause} Let it take the argument render_mode, and pass "
+        "that to gymnasium.make or keep it as self.render_mode."
+    )
+
+
+def _wrapped(config: EnvConfig, seed: int, renders: bool, copies: int) -> Any:
     if config.suite == "dmc":
         env = load_task(config, seed, renders)
     elif config.suite != "gym":
         env = _explained(config, GAMES[config.suite], config.task, **config.kwargs)
-    elif renders:
-        with suppress(NoRenderer):  # Left to itself, MuJoCo opens a window. Others need no GL.
-            select_backend(needed=True)
-        env = _explained(config, _construct_rendering, config, seed, copies)
     else:
-        env = _explained(config, _construct, config, config.kwargs, seed, copies)
+        if renders or config.kwargs.get("render_mode") not in (None, "human"):
+            with suppress(NoRenderer):  # Left to itself, MuJoCo opens a window. Others need no GL.
+                select_backend(needed=True)
+        construct = _construct_rendering if renders else _construct
+        env = _explained(config, construct, config, config.kwargs, seed, copies)
     mend_gl_contexts()
     try:
         for wrapper in config.wrappers:
@@ -66,15 +85,15 @@ def no_arguments() -> Iterator[None]:
         sys.argv = ours
 
 
-def _construct_rendering(config: EnvConfig, seed: int, copies: int) -> Any:
+def _construct_rendering(config: EnvConfig, kwargs: dict[str, Any], seed: int, copies: int) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not in the possible render_modes")
-            return _construct(config, config.kwargs | {"render_mode": "rgb_array"}, seed, copies)
+            return _construct(config, kwargs | {"render_mode": "rgb_array"}, seed, copies)
     except TypeError as error:
         if "unexpected keyword argument 'render_mode'" not in str(error):
             raise
-    return _construct(config, config.kwargs, seed, copies)  # It may draw all the same.
+    return _construct(config, kwargs, seed, copies)  # It may draw all the same.
 
 
 def _construct(config: EnvConfig, kwargs: dict[str, Any], seed: int, copies: int) -> Any:

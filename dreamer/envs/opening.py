@@ -9,9 +9,12 @@ from dreamer.settings.config import EnvConfig
 
 
 def make_environment(
-    config: EnvConfig, seed: int, video: bool = False, copies: int = 1
+    config: EnvConfig, seed: int, video: bool = False, copies: int = 1, trial: bool = False
 ) -> Environment:
-    """With `video`, the environment can `render`. A batched one is asked for `copies` of itself."""
+    """With `video`, the environment can `render`. A batched one is asked for `copies` of itself.
+
+    A `trial` is no part of a run, so its wrappers record no videos.
+    """
     if config.suite == "none":
         raise DreamerError("There is no environment. Name one, such as env=gym env.id=Pendulum-v1.")
     # Imported here, so that a process pays only for the kind of environment that it holds.
@@ -22,6 +25,7 @@ def make_environment(
     from dreamer.envs.batched import Batched
     from dreamer.envs.dm_adapter import FromDmEnv
     from dreamer.envs.gym import Gymnasium
+    from dreamer.envs.layers import part_recorders
     from dreamer.envs.making import is_batched, make
 
     env = make(config, seed, video or config.obs != "state", copies)
@@ -33,6 +37,7 @@ def make_environment(
                 f"env.obs=both is for dm_control. Give {config.name} a Dict observation with the "
                 "picture in it, and leave env.obs=state."
             )
+        part_recorders(env, trial)
         return (Batched if is_batched(env) else Gymnasium)(env, config, seed)
     except BaseException:
         close_all([env], config.close_timeout)

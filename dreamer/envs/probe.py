@@ -115,7 +115,7 @@ def _try(send: Send, config: EnvConfig, seed: int, hands_off: bool) -> None:
 
         def reopen() -> Environment:
             close_all([envs.pop() for _ in range(len(envs))], config.close_timeout)
-            envs.append(make_environment(config, seed, copies=ASKED_COPIES))
+            envs.append(make_environment(config, seed, copies=ASKED_COPIES, trial=True))
             return envs[0]
 
         started, env = time.monotonic(), reopen()

@@ -99,13 +99,13 @@ def find_sharing(
                 return None
         return "closing a second instance disturbs the first"
 
-    problem = obstacle(lambda: make_environment(config, OTHER_SEED))
+    problem = obstacle(lambda: make_environment(config, OTHER_SEED, trial=True))
     if not problem and not stays:
         return Sharing("isolated", "Stepping it changes a variable of its class or module")
     if not problem:
         return Sharing("many") if repeats.all() else UNPROVEN
     env = reopen()  # The harm may last.
-    if elsewhere := obstacle(lambda: Isolated(config, OTHER_SEED)):
+    if elsewhere := obstacle(lambda: Isolated(config, OTHER_SEED, trial=True)):
         return Sharing("one", f"Even in another process, {elsewhere.rstrip('.')}")
     return Sharing("isolated", f"In one process, {problem.rstrip('.')}")
 

@@ -76,7 +76,8 @@ def _report(connection: Connection, config: EnvConfig, spaces: Spaces, seed: int
         try:
             for last in (False, True):  # Each from a new instance, as two runs would have.
                 seed_generators(seed)
-                with closed_after([make_environment(config, seed)], config.close_timeout) as (env,):
+                env = make_environment(config, seed, trial=True)
+                with closed_after([env], config.close_timeout):
                     trials.append(trial(env, codec, steps=REPEATED_STEPS))
                     if last:
                         survey = _survey(env, codec, seed)
