@@ -41,7 +41,7 @@ class WandbServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.runs, self.views = defaultdict(Run), []
+        self.runs, self.views = defaultdict(Run), {}
         self.down, self.refused = False, 0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -59,9 +59,14 @@ class WandbServer(ThreadingHTTPServer):
     on_GetDefaultEntity = on_Viewer
 
     def on_UpsertView2(self, **view):
-        self.views.append(view)
-        saved = {"id": "view", "name": view["name"], "updatedAt": "2026-01-01T00:00:00"}
-        return {"upsertView": {"view": saved, "inserted": True}}
+        """Only its id says that a view is one that exists."""
+        key = view.get("id") or f"view{len(self.views)}"
+        self.views[key] = view | {"id": key, "updatedAt": "2026-01-01T00:00:00"}
+        return {"upsertView": {"view": self.views[key], "inserted": "id" not in view}}
+
+    def on_View(self, viewName, **_):
+        edges = [{"node": view} for view in self.views.values() if view["name"] == viewName]
+        return {"project": {"allViews": {"edges": edges}}}
 
     def on_UpsertBucket(self, **fields):
         name = fields.get("name") or fields["id"]

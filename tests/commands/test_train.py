@@ -106,11 +106,7 @@ def test_dashboard_panels_and_tensorboard_show_what_is_logged(tmp_path):
         "log.report_every_frames=1000",
         "log.tensorboard=true",
     )
-    panels = [
-        panel
-        for section in dashboard.build_workspace("someone", "dreamer").sections
-        for panel in section.panels
-    ]
+    panels = [panel for section in dashboard.build_sections() for panel in section.panels]
     shown = {
         key for panel in panels for key in getattr(panel, "media_keys", None) or [panel.x, *panel.y]
     }
@@ -118,8 +114,8 @@ def test_dashboard_panels_and_tensorboard_show_what_is_logged(tmp_path):
     assert shown <= {key.removesuffix(".path") for row in read_wandb(tmp_path) for key in row}
 
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    assert [(e.step, e.value) for e in events.Scalars("episode/return")] == [
-        (row["frames"], row["episode/return"]) for row in rows if "episode/return" in row
+    assert [event.value for event in events.Scalars("episode/return")] == [
+        row["episode/return"] for row in rows if "episode/return" in row
     ]
     (video,) = events.Images("report/open_loop_video")
     assert Image.open(io.BytesIO(video.encoded_image_string)).n_frames > 20

@@ -1,5 +1,6 @@
 """The real client, against the stand-in of wandb_server.py."""
 
+import json
 import logging
 import shlex
 import signal
@@ -11,7 +12,6 @@ import numpy as np
 import pytest
 from support import (
     PATIENCE,
-    command,
     latest,
     python,
     small_config,
@@ -140,10 +140,15 @@ def test_online_without_a_login_is_refused_before_anything_is_written(server, tm
     assert not (tmp_path / "run").exists()
 
 
-def test_the_dashboard_is_saved(server):
-    result = command("dashboard", environment={"WANDB_API_KEY": KEY, "WANDB_PROJECT": "theirs"})
+def test_the_dashboard_is_one_view_however_often_it_is_saved(server):
+    variables = {"WANDB_API_KEY": KEY, "WANDB_PROJECT": "theirs"}
+    twice = "from dreamer.dashboard import main; main(); main()"
+    result = python("-c", twice, environment=variables)
     assert result.returncode == 0, result.stderr
-    (view,) = server.views
+    (view,) = server.views.values()
     assert (view["entityName"], view["projectName"]) == (ENTITY, "theirs")
-    assert "eval/return" in view["spec"]
-    assert f"/{ENTITY}/theirs" in result.stdout
+    assert result.stdout.split() == [f"{server.url}/{ENTITY}/theirs?nw=dreamer"] * 2
+    sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
+    panels = [panel["config"] for section in sections for panel in section["panels"]]
+    axes = [panel["xAxis"] for panel in panels if panel.get("metrics") == ["eval/return"]]
+    assert axes == ["frames", "updates"]
