@@ -7,6 +7,7 @@ import torch
 from dreamer.collection.collector import Collector
 from dreamer.collection.protocol import Rollout, Weights
 from dreamer.collection.stepper import Activity, Episode
+from dreamer.envs.mistakes import RemoteError
 from dreamer.errors import DreamerError
 from dreamer.system.clock import POLL_SECONDS
 
@@ -53,7 +54,11 @@ class TakingTurns(Collector):
                 while self.has_free_slot():
                     super().order(weights, "evaluate")
                 for _, _, summary in self._take(POLL_SECONDS):
-                    played += summary.episodes if summary.version == weights.version else []
+                    if summary.version != weights.version:
+                        continue
+                    played += summary.episodes
+                    if summary.faults and len(played) < self._config.eval.episodes:
+                        raise RemoteError(summary.faults[0])  # It might recur in every episode.
         except DreamerError as error:
             self._failure = error  # A run survives a failed evaluation, but not a lost worker.
             raise

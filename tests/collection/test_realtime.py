@@ -2,22 +2,23 @@ import pytest
 from support import assert_stored_rows_are_whole, awkward, small_config, train_here, wait_for
 
 from dreamer.errors import DreamerError
-from dreamer.training.loop import Trainer
+from dreamer.learning.learner import Learner
+from dreamer.training.snapshots import Snapshots
 
 
 def test_a_device_goes_on_through_updates_saves_and_evaluations(tmp_path, monkeypatch):
     log, run_dir = tmp_path / "log", tmp_path / "run"
 
     def slowed(method):
-        def once_the_device_is_far_ahead(*arguments):
+        def once_the_device_is_far_ahead(*arguments, **options):
             ahead = log.read_text().count("command") + 40  # Two slots hold 16.
             wait_for(lambda: log.read_text().count("command") > ahead, seconds=30)
-            return method(*arguments)
+            return method(*arguments, **options)
 
         return once_the_device_is_far_ahead
 
-    for name in ("_update", "_save"):
-        monkeypatch.setattr(Trainer, name, slowed(getattr(Trainer, name)))
+    for owner, name in ((Learner, "update"), (Snapshots, "save")):
+        monkeypatch.setattr(owner, name, slowed(getattr(owner, name)))
     rows = train_here(
         run_dir,
         *awkward("Hardware", log=log, delay=0.002),

@@ -18,6 +18,7 @@ from support import (
     latest,
     make_stepper,
     small_config,
+    toy,
     train_here,
     training,
     values,
@@ -80,6 +81,13 @@ def test_a_borrowed_instance_plays_each_episode_only_to_the_limit():
     )
     stepper.fill(slot[:3], "explore")
     assert stepper.fill(slot, "evaluate").episodes == [(10, 4, {})] * 3
+
+
+def test_a_borrowed_evaluation_ends_when_no_episode_does(tmp_path, caplog):
+    spoilt = toy("Counter", length=200, fault="inf_reward", at=150)
+    one = ("env.instances=one", "collector=inline", "frames=20", "eval.episodes=1")
+    assert not values(train_here(tmp_path, *spoilt, *one), "eval/return")
+    assert "Evaluation failed. FloatingPointError: The reward is inf" in caplog.text
 
 
 @pytest.mark.parametrize("closing", ["raises", "hangs"])
