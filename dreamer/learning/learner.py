@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dreamer.learning.agent import Agent
 from dreamer.learning.execution import Execution, Plain
 from dreamer.learning.objective import Noise, Objective, Outcome
 from dreamer.learning.ranks import Ranks
 from dreamer.maths.optimiser import Optimiser
-from dreamer.models.agent import Agent
 from dreamer.models.user_parts import user_parts
 from dreamer.records import allocate, row_layout
 from dreamer.settings.config import LearnerConfig, ModelConfig

@@ -14,8 +14,8 @@ from support import (
 )
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
+from dreamer.learning.agent import Agent
 from dreamer.learning.objective import Noise
-from dreamer.models.agent import Agent
 from dreamer.runs.tensor_files import read_tensors, write_tensors
 
 
