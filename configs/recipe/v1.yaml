@@ -1,5 +1,6 @@
 # @package _global_
-# Dreamer as danijar/dreamer runs it at commit 56d4d44. fast.yaml explains the keys.
+# Dreamer as danijar/dreamer runs it at commit 56d4d44.
+# It states all that the method fixes, so that no change of a default moves it.
 # `per_suite` picks a value for dm_control or for Gymnasium, whose episodes can terminate.
 recipe: v1
 train_ratio: 500
@@ -22,7 +23,7 @@ model:
     deviation: softplus
     min_std: 0.1
   vector: {standardise: false, width: 400, encoder_layers: 2, decoder_layers: 2}
-  image: {network: strided, channels: 32, objective: reconstruction, edges: false}
+  image: {network: strided, channels: 32, objective: reconstruction}
   reward: {layers: 2, width: 400, output: gaussian, unit: 1, init_scale: 1}
   continuation: {enabled: "${per_suite:false,true}", layers: 3, width: 400, includes_discount: true}
   critic: {layers: 3, width: 400, output: gaussian, unit: 1, init_scale: 1}
@@ -37,7 +38,7 @@ model:
     exploration_std: 0.3
     latent_noise: 1
     evaluation: likeliest
-  ensemble: {members: 0, width: 48}
+  ensemble: {members: 0}
 
 learner:
   batch_size: 50
@@ -68,9 +69,6 @@ learner:
     vector: 0.5
     category: 1
     image: 0.5
-    thumbnail: 15
-    motion: 10
-    agreement: 1
     reward: 0.5
     continuation: 10
     dynamics: 1          # these two together have the gradient of one plain KL
@@ -78,7 +76,6 @@ learner:
     actor: 1
     critic: 0.5
     replay_value: 0
-    ensemble: 0.1
   optimiser:
     rule: adam
     model_lr: 6e-4

@@ -1,5 +1,6 @@
 # @package _global_
-# DreamerV3 as danijar/dreamerv3 runs it at commit e3f0224. fast.yaml explains the keys.
+# DreamerV3 as danijar/dreamerv3 runs it at commit e3f0224.
+# It states all that the method fixes, so that no change of a default moves it.
 # `per_obs` picks the authors' preset for state or for pixels; `sized` scales a 1m width to `size`.
 recipe: v3
 size: ${per_obs:1m,200m}
@@ -23,7 +24,7 @@ model:
     deviation: sigmoid
     min_std: 0.1
   vector: {standardise: false, width: "${sized:64}", encoder_layers: 3, decoder_layers: 3}
-  image: {network: pooled, channels: "${sized:4}", objective: reconstruction, edges: false}
+  image: {network: pooled, channels: "${sized:4}", objective: reconstruction}
   reward: {layers: 1, width: "${sized:64}", output: twohot, unit: 1, init_scale: 0}
   continuation: {enabled: true, layers: 1, width: "${sized:64}", includes_discount: true}
   critic: {layers: 3, width: "${sized:64}", output: twohot, unit: 1, init_scale: 0}
@@ -38,7 +39,7 @@ model:
     exploration_std: 0
     latent_noise: 1
     evaluation: sample
-  ensemble: {members: 0, width: 48}
+  ensemble: {members: 0}
 
 learner:
   batch_size: 16
@@ -69,8 +70,6 @@ learner:
     vector: 1
     category: 1
     image: 1
-    thumbnail: 15
-    motion: 10
     agreement: 0.05
     reward: 1
     continuation: 1
@@ -79,7 +78,6 @@ learner:
     actor: 1
     critic: 1
     replay_value: 0.3
-    ensemble: 0.1
   optimiser:
     rule: laprop
     model_lr: 4e-5

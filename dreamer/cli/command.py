@@ -13,8 +13,10 @@ from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
+from dreamer.cli.help import settings_help
 from dreamer.errors import DreamerError, explain
 from dreamer.settings.composition import CONFIGS, Composer, resolve
+from dreamer.settings.config import Config
 from dreamer.settings.schema import parse
 
 T = TypeVar("T")
@@ -33,13 +35,17 @@ class _AboveTheBar(logging.Handler):
         stream.flush()
 
 
-def make_parser(name: str, description: str | None, settings: str = "") -> argparse.ArgumentParser:
-    """`settings` names another command, if this one takes the same keys."""
-    files = [f"{settings or name}.yaml", *["recipe_keys.txt"] * ("train" in (name, settings))]
+def make_parser(
+    name: str, description: str | None, kind: type | None = None, settings: str = ""
+) -> argparse.ArgumentParser:
+    """`kind` declares the command's settings. Those of training also have files to choose."""
+    kind = Config if "train" in (name, settings) else kind
+    file = CONFIGS / f"{'train' if kind is Config else name}.yaml"
     parser = _Parser(
         prog=f"python -m dreamer.{name}",
         description=description,
-        epilog="".join((CONFIGS / file).read_text() for file in files),
+        epilog=(file.read_text() + "\n" if file.exists() else "")
+        + (settings_help(kind) if kind else ""),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
@@ -47,12 +53,12 @@ def make_parser(name: str, description: str | None, settings: str = "") -> argpa
 
 
 def read_settings(kind: type[T], name: str, description: str | None) -> T:
-    """The settings of a command whose defaults are in `configs/<name>.yaml`."""
-    return settings_from(kind, name, read_arguments(make_parser(name, description)).overrides)
+    return settings_from(kind, name, read_arguments(make_parser(name, description, kind)).overrides)
 
 
 def settings_from(kind: type[T], name: str, typed: list[str]) -> T:
-    return parse(kind, resolve(Composer(kind, name, typed).compose_one()))
+    file = name if (CONFIGS / f"{name}.yaml").exists() else None
+    return parse(kind, resolve(Composer(kind, file, typed).compose_one()))
 
 
 def read_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:

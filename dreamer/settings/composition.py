@@ -14,6 +14,7 @@ from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
@@ -24,10 +25,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dreamer.errors import DreamerError, suggest, user_path
-from dreamer.settings.config import FAST_SIZES, SIZE_FACTORS
+from dreamer.settings.algorithm import FAST_SIZES, SIZE_FACTORS
+from dreamer.settings.declaration import defaults, leaf_types
 from dreamer.settings.files import Folder
 from dreamer.settings.overrides import parse_override, spell_value, split_override
-from dreamer.settings.schema import leaf_types
+from dreamer.settings.schema import unknown_key
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package; a checkout keeps them beside it.
@@ -38,11 +40,23 @@ NO_COPIES = "hydra.output_subdir=null"  # Of the settings, in .hydra/. A run has
 RESOLVER_PREFIX = "DreamerError raised while resolving interpolation: "
 
 
+class _Loader(ConfigLoaderImpl):
+    """Puts the declared defaults beneath whichever files are composed."""
+
+    def __init__(self, search_path: ConfigSearchPath, kind: type) -> None:
+        super().__init__(search_path)
+        self._declared = defaults(kind)
+
+    def _compose_config_from_defaults_list(self, *arguments: Any, **named: Any) -> Any:
+        files = super()._compose_config_from_defaults_list(*arguments, **named)
+        return OmegaConf.unsafe_merge(self._declared, files)
+
+
 class Composer:
-    """Composes file `name` for the dataclass `kind`. Files in `folders` go before the built-in."""
+    """Composes dataclass `kind`, with file `name`. Files in `folders` go before the built-in."""
 
     def __init__(
-        self, kind: type, name: str, typed: Sequence[str], folders: Sequence[str] = ()
+        self, kind: type, name: str | None, typed: Sequence[str], folders: Sequence[str] = ()
     ) -> None:
         version.setbase("1.3")
         Plugins.instance().register(Folder)
@@ -51,7 +65,7 @@ class Composer:
             if not folder.is_dir():
                 raise DreamerError(f"--config-dir {folder} is not a directory.")
             search_path.prepend("dreamer", f"{Folder.scheme()}://{folder.absolute()}")
-        self.name, self.hydra = name, Hydra("train", ConfigLoaderImpl(search_path))
+        self.name, self.hydra = name, Hydra("train", _Loader(search_path, kind))
         self._types = leaf_types(kind)
         self._search = [o for o in typed if split_override(o)[0] == "hydra.searchpath"]
         given = dict(map(split_override, typed))
@@ -104,17 +118,18 @@ class Composer:
             return f"{plus}{key}={spell_value(key, value, None)}"
         self.check_key(key)
         spelled = f"{key}={spell_value(key, value, self._types.get(key))}"
-        # A file may lack the key. A swept one goes bare, as sweepers report it by that name.
+        # A mapping may gain names. A swept key goes bare, as sweepers report it by that name.
         bare = parse_override(spelled).is_sweep_override() and key in self._types
         return spelled if bare else f"++{spelled}"
 
     def check_key(self, key: str) -> None:
         known = {key.rsplit(".", cut)[0] for key in self._types for cut in range(4)}
         if key not in known and not within_mapping(key, self._types):
-            hint = suggest(key, known, otherwise="List the keys with --help.")
             if key == "experiment":
-                hint = "Give the folder that holds experiment/ with --config-dir."
-            raise DreamerError(f"Unknown key '{key}'. {hint}")
+                raise unknown_key(
+                    key, (), "Give the folder that holds experiment/ with --config-dir."
+                )
+            raise unknown_key(key, known, "List the keys with --help.")
 
     def _options(self, key: str) -> list[str]:
         return self.hydra.config_loader.get_group_options(

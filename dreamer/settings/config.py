@@ -1,49 +1,60 @@
-"""The type and valid range of every setting. Defaults and meanings are in `configs/`.
+"""Every setting of a run, around those of `algorithm.py`.
 
-A new key also needs a row in `upgrade.py`, so that stored runs and old recipe files still open.
+A new key also needs a row in `upgrade.py` for stored runs.
 """
+# ruff: noqa: RUF009
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from dreamer.settings.schema import Range
+from annotated_types import Le
 
-Count = Annotated[int, Range(1)]
-Whole = Annotated[int, Range(0)]
-Positive = Annotated[float, Range(0, exclusive=True)]
-NonNegative = Annotated[float, Range(0)]
-Fraction = Annotated[float, Range(0, 1)]
+from dreamer.settings.algorithm import *  # noqa: F403  (Until their users import them from there.)
+from dreamer.settings.algorithm import (
+    LearnerConfig,
+    ModelConfig,
+    PrefillConfig,
+    ReplayConfig,
+    per_size,
+)
+from dreamer.settings.declaration import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Whole,
+    section,
+    setting,
+)
 
-GROUPS = 8  # Of a block-linear map.
-# Every width of the V3 recipe is its value at size 1m times this factor.
-SIZE_FACTORS = {"1m": 1, "12m": 4, "25m": 6, "50m": 8, "100m": 12, "200m": 16, "400m": 24}
 DATA_UPDATES = 1_000
-FAST_SIZES = ("1m", "12m", "50m")
 
 
 @dataclass(frozen=True)
 class EnvConfig:
-    suite: Literal["dmc", "gym", "atari", "minatar", "crafter", "none"]
-    obs: Literal["state", "pixels", "both"]
-    action_repeat: Count
-    domain: str | None
-    task: str | None
-    camera: list[Whole]
-    image_size: list[Count]
-    cheap_rendering: bool
-    coarse_shapes: bool
-    id: str | None
-    factory: str | None
-    kwargs: dict[str, Any]
-    wrappers: list[str]
-    exclude: list[str]
-    as_vector: list[str]
-    as_image: list[str]
-    action_range: list[float] | None
-    action_mask: str | None
-    batched: bool
-    instances: Literal["auto", "many", "isolated", "one"]
-    close_timeout: Positive
+    suite: Literal["dmc", "gym", "atari", "minatar", "crafter", "none"] = setting("dmc", "by env=")
+    obs: Literal["state", "pixels", "both"] = setting("state", "both is for dm_control")
+    action_repeat: Annotated[Count, Le(10_000)] = setting(2, "simulator steps for each action")
+    domain: str | None = setting(None, "of dm_control, such as walker")
+    task: str | None = setting(None, "of that domain, or the game of env=atari or env=minatar")
+    camera: list[Whole] = setting(0, "of dm_control, or several, as in [0,1]; videos use the first")
+    image_size: list[Count] = setting(64, "or [height,width], in multiples of 16, to resize to")
+    cheap_rendering: bool = setting(True, "dm_control with no shadows, reflections, multisampling")
+    coarse_shapes: bool = setting(True, "with it, shapes have few faces, and multisampling is back")
+    id: str | None = setting(None, "Gymnasium: [module:]Name-v0")
+    factory: str | None = setting(None, "module:callable, which makes a Gymnasium or dm_env one")
+    kwargs: dict[str, Any] = setting({}, "for the factory, gymnasium.make, or the dm_control task")
+    wrappers: list[str] = setting([], "[module:callable, ...]; the first is innermost")
+    exclude: list[str] = setting([], "observation keys to leave out")
+    as_vector: list[str] = setting([], "observation keys to send to the vector encoder")
+    as_image: list[str] = setting([], "observation keys to send to the image encoder")
+    action_range: list[float] | None = setting(None, "[low,high] for actions that have no bounds")
+    action_mask: str | None = setting("auto", "the legal actions' key, in the observation or info")
+    batched: bool = setting(False, "take the id's VectorEnv even if it has a single one too")
+    instances: Literal["auto", "many", "isolated", "one"] = setting(
+        "auto", "how many can be open; isolated is one per process, and auto tests it"
+    )
+    close_timeout: Positive = setting(10, "seconds that each instance's close() may take")
 
     @property
     def height_width(self) -> tuple[int, int]:
@@ -61,187 +72,19 @@ class EnvConfig:
 
 
 @dataclass(frozen=True)
-class LayerConfig:
-    activation: Literal["silu", "elu"]
-    norm: bool
-    init: Literal["truncated", "glorot"]
-
-
-@dataclass(frozen=True)
-class RSSMConfig:
-    cell: Literal["normed", "block", "gru"]
-    recurrent: Count
-    width: Count
-    prior_layers: Count
-    latent: Literal["gaussian", "categorical"]
-    variables: Count
-    classes: Count
-    deviation: Literal["sigmoid", "softplus"]
-    min_std: Positive
-
-
-@dataclass(frozen=True)
-class VectorConfig:
-    standardise: bool
-    width: Count
-    encoder_layers: Whole
-    decoder_layers: Whole
-
-
-@dataclass(frozen=True)
-class ImageConfig:
-    network: Literal["thumbnail", "patch", "pooled", "strided"]
-    channels: Count
-    objective: Literal["thumbnail", "reconstruction", "agreement"]
-    edges: bool
-
-
-@dataclass(frozen=True)
-class HeadConfig:
-    layers: Whole
-    width: Count
-    output: Literal["gaussian", "twohot"]
-    unit: Positive
-    init_scale: NonNegative
-
-
-@dataclass(frozen=True)
-class ContinuationConfig:
-    enabled: bool
-    layers: Whole
-    width: Count
-    includes_discount: bool
-
-
-@dataclass(frozen=True)
-class ActorConfig:
-    layers: Whole
-    width: Count
-    squash: bool
-    mean_bound: Positive
-    deviation: Literal["sigmoid", "softplus"]
-    min_std: Positive
-    init_scale: NonNegative
-    exploration_std: NonNegative
-    latent_noise: NonNegative
-    evaluation: Literal["mode", "sample", "likeliest"]
-
-
-@dataclass(frozen=True)
-class EnsembleConfig:
-    members: Whole
-    width: Count
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    layer: LayerConfig
-    rssm: RSSMConfig
-    vector: VectorConfig
-    image: ImageConfig
-    reward: HeadConfig
-    continuation: ContinuationConfig
-    critic: HeadConfig
-    actor: ActorConfig
-    ensemble: EnsembleConfig
-    encoders: dict[str, str]
-
-
-@dataclass(frozen=True)
-class LossWeights:
-    vector: NonNegative
-    category: NonNegative
-    image: NonNegative
-    thumbnail: NonNegative
-    motion: NonNegative
-    agreement: NonNegative
-    reward: NonNegative
-    continuation: NonNegative
-    dynamics: NonNegative
-    representation: NonNegative
-    actor: NonNegative
-    critic: NonNegative
-    replay_value: NonNegative
-    ensemble: NonNegative
-
-
-@dataclass(frozen=True)
-class RewardWeights:
-    task: NonNegative
-    disagreement: float
-    fading: bool
-
-
-@dataclass(frozen=True)
-class TermConfig:
-    factory: str
-    weight: NonNegative = 1.0
-
-
-@dataclass(frozen=True)
-class OptimiserConfig:
-    rule: Literal["adam", "laprop", "muon"]
-    model_lr: NonNegative
-    actor_lr: NonNegative
-    critic_lr: NonNegative
-    epsilon: Positive
-    clip: Positive
-    warmup: Whole
-
-
-@dataclass(frozen=True)
-class LearnerConfig:
-    batch_size: Count
-    length: Annotated[int, Range(2)]
-    context: Literal["state", "action", "none"]
-    scale_rewards: bool
-    vector_limit: Count | None
-    image_compression: Positive
-    free_nats: NonNegative
-    floor_after_mean: bool
-    horizon: Annotated[int, Range(2)]
-    imagine_every: Count
-    imagine_from_last: bool
-    imagination_noise: NonNegative
-    discount: Fraction
-    return_lambda: Fraction
-    replay_lambda: Fraction | None
-    expectile: Fraction
-    value_includes_arrival: bool
-    actor_gradient: Literal["dynamics", "reinforce"]
-    entropy: NonNegative
-    entropy_target: float | None
-    scale_returns: bool
-    slow_critic_rate: Fraction
-    average_rate: Fraction
-    rewards: RewardWeights
-    weights: LossWeights
-    optimiser: OptimiserConfig
-    rollout: Literal["loop", "scan", "unroll"]
-    cuda_graph: bool
-    max_skips: Count
-    terms: dict[str, TermConfig]
-
-    @property
-    def window(self) -> int:
-        """Rows drawn per window: the trained ones, after a context row if there is one."""
-        return self.length + (self.context != "none")
-
-
-@dataclass(frozen=True)
 class CollectorConfig:
-    kind: Literal["process", "inline", "ray"]
-    workers: Count | None
-    envs: Count
-    rollout_length: Count
-    policy: Literal["agent", "random", "constant"]
-    devices: list[str]
-    handshake_timeout: Positive
-    rollout_timeout: Positive
-    max_failures: Count
-    address: str | None
-    cpus: NonNegative
-    realtime: bool
+    kind: Literal["process", "inline", "ray"] = setting("process", "by collector=")
+    workers: Annotated[Count, Le(4_096)] | None = setting(None, "null is 1; on a GPU, by the cores")
+    envs: Annotated[Count, Le(16_384)] = setting(4, "environments in total, over all workers")
+    rollout_length: Annotated[Count, Le(100_000)] = setting(8, "steps per environment in one slot")
+    policy: Literal["agent", "random", "constant"] = setting("agent", "others time the collector")
+    devices: list[str] = setting(["cpu"], "for the workers' policies, dealt out in turn")
+    handshake_timeout: Positive = setting(120, "seconds for a worker to start and take its weights")
+    rollout_timeout: Positive = setting(120, "seconds for a rollout before a worker counts as hung")
+    max_failures: Count = setting(5, "in a row, of one environment or one worker, before giving up")
+    address: str | None = setting(None, "Ray: the cluster to join; null starts a local Ray")
+    cpus: NonNegative = setting(0, "Ray: CPUs reserved per worker; with 0, one always finds a node")
+    realtime: bool = setting(False, "one device that sets the pace, never waiting for the learner")
 
     @property
     def worker_count(self) -> int:
@@ -250,26 +93,11 @@ class CollectorConfig:
 
 
 @dataclass(frozen=True)
-class PrefillConfig:
-    steps: Whole
-    random: bool
-    updates: Whole | None
-
-
-@dataclass(frozen=True)
-class ReplayConfig:
-    capacity: Count
-    online: bool
-    recency: Annotated[float, Range(1)]
-    storage: Literal["memory", "disk"]
-
-
-@dataclass(frozen=True)
 class DataConfig:
-    path: str | None
-    updates: Whole | None
-    share: Fraction
-    cloning: NonNegative
+    path: str | None = setting(None, "logged episodes: a folder of them, a run or a Minari dataset")
+    updates: Whole | None = setting(None, "on them alone, before any collection; null is 1,000")
+    share: Fraction = setting(0.25, "of each batch, once there are collected rows")
+    cloning: NonNegative = setting(0.02, "how strongly the actor is held to the logged actions")
 
     @property
     def first_updates(self) -> int:
@@ -279,70 +107,76 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every_frames: Whole
-    episodes: Whole
-    max_steps: Count
+    every_frames: Whole = setting(50_000, "0 evaluates only at the end")
+    episodes: Annotated[Whole, Le(100_000)] = setting(10, "0 never evaluates")
+    max_steps: Count = setting(10_000, "agent steps after which an episode is cut short")
 
 
 @dataclass(frozen=True)
 class LogConfig:
-    every_frames: Count
-    report_every_frames: Whole
-    tensorboard: bool
-    info: list[str]
+    every_frames: Count = setting(2_000, "between rows of losses and timings")
+    report_every_frames: Whole = setting(50_000, "between open-loop predictions; 0 for none")
+    tensorboard: bool = setting(False, "also write event files, into the run's tensorboard/")
+    info: list[str] = setting([], "keys of an episode's last info, besides is_success and success")
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_seconds: Positive
+    every_seconds: Positive = setting(300, "between saves; every ending saves too")
 
 
 @dataclass(frozen=True)
 class WandbConfig:
-    mode: Literal["auto", "online", "offline", "disabled"]
-    project: str | None
-    entity: str | None
-    group: str | None
-    timeout: Positive
-    name: str | None
-    tags: list[str] | None
-    notes: str | None
+    mode: Literal["auto", "online", "offline", "disabled"] = setting(
+        "auto", "auto, like null below, asks WANDB_* and wandb's files; with no key it is offline"
+    )
+    project: str | None = setting(None, "failing those, dreamer")
+    entity: str | None = setting(None, "a user or team")
+    group: str | None = setting(None, "for runs that belong together")
+    timeout: Positive = setting(60, "seconds to let wandb finish after a complete run")
+    name: str | None = setting(None, "by default, the run directory's name")
+    tags: list[str] | None = setting(None, "[a,b]")
+    notes: str | None = setting(None, "free text")
 
 
 @dataclass(frozen=True)
 class ProfileConfig:
-    enabled: bool
-    warmup: Whole
-    steps: Count
+    enabled: bool = setting(False, "write Chrome traces into the run's profile/")
+    warmup: Whole = setting(20, "updates, or a worker's rollouts, before the trace")
+    steps: Count = setting(10, "traced")
 
 
 @dataclass(frozen=True)
 class Config:
-    recipe: str
-    size: str | None
-    frames: Whole
-    train_ratio: NonNegative
-    seed: Annotated[int, Range(0, 2**32 - 1)]
-    run_dir: str | None
-    init_from: str | None
-    trust: bool
-    device: str
-    precision: Literal["auto", "float32", "bfloat16"]
-    compile: Literal["auto", "true", "false"]
-    threads: Count | None
-    rank_timeout: Positive
-    env: EnvConfig
-    model: ModelConfig
-    learner: LearnerConfig
-    collector: CollectorConfig
-    prefill: PrefillConfig
-    replay: ReplayConfig
-    data: DataConfig
-    eval: EvalConfig
-    log: LogConfig
-    checkpoint: CheckpointConfig
-    wandb: WandbConfig
-    profile: ProfileConfig
+    recipe: str = setting("fast", "by recipe=; in a file, the name that runs and plots show")
+    size: str | None = setting(None, "1m, 12m or 50m; V3 also has 25m, 100m, 200m and 400m")
+    frames: Whole = setting(200_000, "simulator steps to train for; 0 learns from data.path alone")
+    train_ratio: NonNegative = setting(per_size(32, 64, 128, 256), "rows trained on per agent step")
+    seed: Annotated[Whole, Le(2**32 - 1)] = setting(0, "of weights, environments and all sampling")
+    run_dir: str | None = setting(None, "null makes a new one under runs/; an existing one resumes")
+    init_from: str | None = setting(None, "a run directory; a new run then starts from its weights")
+    trust: bool = setting(False, "lets a run that someone else made run the code that it names")
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "of activations; auto is bfloat16 where the hardware has it"
+    )
+    compile: Literal["auto", "true", "false"] = setting(
+        "auto", "fused kernels on a CPU; on a GPU, torch.compile, which auto keeps for long runs"
+    )
+    threads: Annotated[Count, Le(1_024)] | None = setting(None, "null leaves each worker a core")
+    rank_timeout: Positive = setting(600, "seconds that a torchrun rank waits for the others")
+    env: EnvConfig = section()
+    model: ModelConfig = section()
+    learner: LearnerConfig = section()
+    collector: CollectorConfig = section()
+    prefill: PrefillConfig = section()
+    replay: ReplayConfig = section()
+    data: DataConfig = section()
+    eval: EvalConfig = section()
+    log: LogConfig = section()
+    checkpoint: CheckpointConfig = section()
+    wandb: WandbConfig = section()
+    profile: ProfileConfig = section()
 
     @property
     def axis(self) -> str:

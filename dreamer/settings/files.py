@@ -12,7 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dreamer.errors import DreamerError
 from dreamer.settings.config import Config
-from dreamer.settings.schema import check_unambiguous, leaf_types
+from dreamer.settings.declaration import leaf_types
+from dreamer.settings.schema import check_unambiguous
 
 SUFFIXES = (".yaml", ".yml")
 # Their files set keys anywhere, with or without Hydra's header.

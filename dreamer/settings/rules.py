@@ -1,7 +1,8 @@
 """Settings that contradict each other."""
 
 from dreamer.errors import DreamerError
-from dreamer.settings.config import GROUPS, Config
+from dreamer.settings.algorithm import GROUPS
+from dreamer.settings.config import Config
 
 
 def check_rules(config: Config) -> None:

@@ -2,30 +2,32 @@
 
 import dataclasses
 import functools
-import math
 import re
 import types
 import typing
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from annotated_types import Interval
 
 from dreamer.errors import DreamerError, suggest
+from dreamer.settings.upgrade import REMOVED_SETTINGS, RENAMED_SETTINGS
 
 T = TypeVar("T")
 
+# What a value must be, by the type of pydantic's error.
+NEEDS = {
+    "greater_than": "above {gt:,.12g}",
+    "greater_than_equal": "at least {ge:,.12g}",
+    "less_than_equal": "at most {le:,.12g}",
+    "int_from_float": "a whole number",
+    "int_parsing_size": "below 1e18",
+    "bool_parsing": "true or false",
+}
 
-@dataclasses.dataclass(frozen=True)
-class Range:
-    low: float
-    high: float = math.inf
-    exclusive: bool = False
 
-    def check(self, value: float, key: str) -> None:
-        if value < self.low or (self.exclusive and value == self.low):
-            bound = "above" if self.exclusive else "at least"
-            raise DreamerError(f"{key} must be {bound} {self.low}, not {value}.")
-        if value > self.high:
-            raise DreamerError(f"{key} must be at most {self.high}, not {value}.")
+def Range(low: float, high: float) -> Interval:
+    return Interval(ge=low, le=high)
 
 
 def parse(kind: type[T], data: Any, key: str = "") -> T:
@@ -36,14 +38,19 @@ def parse(kind: type[T], data: Any, key: str = "") -> T:
     hints = typing.get_type_hints(kind, include_extras=True)
     for name in data:
         if name not in hints:
-            choices = (prefix + valid for valid in hints)
-            raise DreamerError(
-                f"Unknown key '{prefix}{name}'. {suggest(f'{prefix}{name}', choices)}"
-            )
+            raise unknown_key(f"{prefix}{name}", (prefix + valid for valid in hints))
     for name in hints:
         if name not in data and not hasattr(kind, name):
             raise DreamerError(f"{prefix}{name} is missing; give it a value.")
-    return kind(**{name: _convert(hints[name], data[name], prefix + name) for name in data})
+    return kind(**{name: convert(hints[name], data[name], prefix + name) for name in data})
+
+
+def unknown_key(key: str, known: Iterable[str], otherwise: str = "") -> DreamerError:
+    if key in RENAMED_SETTINGS:
+        return DreamerError(f"{key} is now called {RENAMED_SETTINGS[key]}.")
+    if key in REMOVED_SETTINGS:
+        return DreamerError(f"{key} is no longer a setting; drop it. {REMOVED_SETTINGS[key]}")
+    return DreamerError(f"Unknown key '{key}'. {suggest(key, known, otherwise)}")
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -57,20 +64,6 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-@functools.cache
-def leaf_types(kind: type) -> dict[str, Any]:
-    """The type of each dotted key of dataclass `kind`, without its range or `| None`."""
-    found: dict[str, Any] = {}
-    for name, hint in typing.get_type_hints(kind).items():
-        if typing.get_origin(hint) in (typing.Union, types.UnionType):
-            hint = typing.get_args(hint)[0]
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-            found |= {f"{name}.{key}": leaf for key, leaf in leaf_types(hint).items()}
-        else:
-            found[name] = hint
-    return found
-
-
 def check_unambiguous(key: str, typed: str) -> None:
     """For a whole number. In much of the world, 200.000 is two hundred thousand."""
     if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", typed):
@@ -80,14 +73,11 @@ def check_unambiguous(key: str, typed: str) -> None:
         )
 
 
-def _convert(hint: Any, value: Any, key: str) -> Any:
+def convert(hint: Any, value: Any, key: str) -> Any:
+    """Looser than pydantic where people are: a word has any case, and one item is a list."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):  # Only `X | None` occurs.
-        return None if value is None else _convert(arguments[0], value, key)
-    if origin is Annotated:
-        number = _convert(arguments[0], value, key)
-        arguments[1].check(number, key)
-        return number
+        return None if value is None else convert(arguments[0], value, key)
     if origin is Literal:
         word = str(value).strip().lower()
         if word not in arguments:
@@ -95,7 +85,7 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         return word
     if origin is list:
         items = value if isinstance(value, list | tuple) else [value]
-        return [_convert(arguments[0], item, key) for item in items]
+        return [convert(arguments[0], item, key) for item in items]
     if origin is dict:
         if not isinstance(value, Mapping):
             raise DreamerError(f"{key} must be a mapping such as {{name: 1}}, not {value!r}.")
@@ -103,29 +93,32 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
             return dict(value)
         if value and arguments[1] is str:  # A name may have dots, which Hydra reads as nesting.
             value = flatten(value)
-        return {str(k): _convert(arguments[1], v, f"{key}.{k}") for k, v in value.items()}
+        return {str(k): convert(arguments[1], v, f"{key}.{k}") for k, v in value.items()}
     if dataclasses.is_dataclass(hint):
         return parse(hint, value, key)  # type: ignore[arg-type]
-    if hint is bool:
-        if str(value).lower() not in ("true", "false", "1", "0"):
-            raise DreamerError(f"{key} must be true or false, not {value!r}.")
-        return str(value).lower() in ("true", "1")
     if hint is str:
         if value is None:
             raise DreamerError(f"{key} is missing; give it as {key}=...")
         if isinstance(value, Mapping | list):
             raise DreamerError(f"{key} must be text, not {value!r}.")
         return value if isinstance(value, str) else str(value)  # A `Passed` stays one.
-    return _number(hint, value, key)
+    return _scalar(hint, value, key)
 
 
-def _number(hint: type, value: Any, key: str) -> float:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise DreamerError(f"{key} must be a finite number, not {value!r}.")
-    if hint is int and not number.is_integer():
-        raise DreamerError(f"{key} must be a whole number, not {value!r}.")
-    return int(number) if hint is int else number
+def _scalar(hint: Any, value: Any, key: str) -> Any:
+    import pydantic  # Only here, which a worker process never comes to.
+
+    try:  # From text, so that true is no number. As a float first, so that 1e6 is a whole one.
+        plain = _validator(bool if hint is bool else pydantic.FiniteFloat)(str(value))
+        return _validator(hint)(plain)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        need = NEEDS.get(fault["type"], "a finite number").format(**fault.get("ctx", {}))
+        raise DreamerError(f"{key} must be {need}, not {value!r}.") from None
+
+
+@functools.cache
+def _validator(hint: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(hint).validate_python

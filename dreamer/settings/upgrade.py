@@ -1,13 +1,16 @@
 """The one place that knows what earlier versions stored. docs/design.md says how to add to it."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
+
+from dreamer.settings.algorithm import LossWeights
 
 FORMAT = 2  # Of a checkpoint. An earlier version refuses a later format.
 
 # Keys that came after the first release, each with the value that keeps the behaviour from
-# before it. That need not be its default, which is in configs/.
+# before it. That need not be its default. A loss's weight that has no row was 0.
 ADDED_SETTINGS: dict[str, Any] = {
     "env.action_mask": None,
     "env.image_size": 64,
@@ -52,7 +55,11 @@ ADDED_SETTINGS: dict[str, Any] = {
     "init_from": None,
     "trust": False,
 }
-# Likewise for the rest of a checkpoint's manifest.
+# Each with what to tell someone who still gives it.
+REMOVED_SETTINGS = {"learner.rollout": "It had no effect."}
+# The old key, and today's. The other tables use today's. An old one must never be used again.
+RENAMED_SETTINGS: dict[str, str] = {}
+# Like `ADDED_SETTINGS`, for the rest of a checkpoint's manifest.
 ADDED_STATE: dict[str, Any] = {
     "spaces.action_tuples": [],
     "spaces.masked": False,
@@ -71,18 +78,22 @@ RENAMED_TENSORS = {
 
 
 def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Today's form of whichever parts `stored` has: `config`, `tensors`, or a whole manifest.
-
-    Settings composed from an old recipe file are a `config` too.
-    """
+    """Today's form of whichever parts `stored` has: `config`, `tensors`, or a whole manifest."""
     parts = {
         name: ADDED_TENSORS | {_renamed(key): tensor for key, tensor in part.items()}
         if name == "tensors"
         else copy.deepcopy(part)
         for name, part in stored.items()
     }
-    for key, value in ADDED_SETTINGS.items():
-        _supply(parts.get("config"), key, value)
+    config = parts.get("config")
+    for old, new in RENAMED_SETTINGS.items():
+        for value in _take(config, old):
+            _supply(config, new, value)
+    for key in REMOVED_SETTINGS:
+        _take(config, key)
+    absent = {f"learner.weights.{loss.name}": 0.0 for loss in dataclasses.fields(LossWeights)}
+    for key, value in (absent | ADDED_SETTINGS).items():
+        _supply(config, key, value)
     for key, value in ADDED_STATE.items():
         part, _, rest = key.partition(".")
         _supply(parts.get(part), rest, value)
@@ -97,6 +108,14 @@ def _supply(section: Any, key: str, value: Any) -> None:
             _supply(section.setdefault(name, {}), rest, value)
         else:
             section.setdefault(name, copy.deepcopy(value))
+
+
+def _take(section: Any, key: str) -> list[Any]:
+    """Removes the value at `key`, which may be a whole section, and returns it if there is one."""
+    name, _, rest = key.partition(".")
+    if not isinstance(section, dict) or name not in section:
+        return []
+    return _take(section[name], rest) if rest else [section.pop(name)]
 
 
 def _renamed(key: str) -> str:

@@ -23,12 +23,12 @@ from dreamer.settings.composition import (
     resolve,
 )
 from dreamer.settings.config import Config
+from dreamer.settings.declaration import leaf_types
 from dreamer.settings.files import read_yaml
 from dreamer.settings.imports import named_code, replace_code
-from dreamer.settings.limits import check_limits
 from dreamer.settings.overrides import split_override
 from dreamer.settings.rules import check_rules
-from dreamer.settings.schema import flatten, leaf_types, parse
+from dreamer.settings.schema import flatten, parse
 from dreamer.settings.upgrade import upgrade
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ def settle(
 
     `values` have been put into `composed`, and count as overrides.
     """
-    settings, hydra = upgrade({"config": resolve(composed)})["config"], HydraConfig.get()
+    settings, hydra = resolve(composed), HydraConfig.get()
     # OmegaConf has kept the names of objects that were passed, but not their pickles.
     passed = {(key, code): code for key, code in named_code(values or {})}
     settings = replace_code(settings, lambda key, code: passed.get((key, code), code))
@@ -138,7 +138,6 @@ def _checked(settings: dict[str, Any]) -> Config:
         env["suite"] = "gym"  # Which stands for all that is not built in.
     # `trust` has done its work, and is never stored.
     config = dataclasses.replace(parse(Config, settings), trust=False)
-    check_limits(config)
     check_rules(config)
     return config
 

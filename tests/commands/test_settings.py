@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import logging
 import re
 import sys
@@ -11,11 +13,13 @@ from dreamer.cli.command import make_parser
 from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 from dreamer.runs.directory import choose_path
-from dreamer.settings.composition import CONFIGS
+from dreamer.settings.composition import CONFIGS, Composer
 from dreamer.settings.config import Config
-from dreamer.settings.schema import leaf_types, parse
+from dreamer.settings.declaration import leaf_types
+from dreamer.settings.schema import parse
+from dreamer.settings.upgrade import RENAMED_SETTINGS, upgrade
 from dreamer.system.devices import choose_device
-from dreamer.training.run_settings import load_config
+from dreamer.training.run_settings import load_config, settle
 
 
 @pytest.mark.parametrize("typed", ["1e6", "1_000_000", "1000000.0", "1E6"])
@@ -76,6 +80,11 @@ def test_names_ignore_case_and_paths_are_taken_literally(monkeypatch, tmp_path):
         ("train_ratio=nan", "train_ratio must be a finite number"),
         ("learner.discount=2", "learner.discount must be at most 1"),
         ("learner=3", "learner"),
+        ("learner.horizon=true", "learner.horizon must be a finite number"),
+        ("collector.workers=5000", "collector.workers must be at most 4,096"),
+        ("model.actor.min_std=0", "must be above 0"),
+        ("replay.online=maybe", "replay.online must be true or false"),
+        ("learner.rollout=loop", "no longer a setting; drop it"),
         ("seed=0,1", "Add -m"),
         ("seed=range(3)", "Add -m"),
         ("frames=200.000", "ambiguous. Write 200_000"),
@@ -217,11 +226,32 @@ def test_v3_presets_follow_the_observation_type():
 
 
 def test_help_explains_every_key():
-    explained, path = set(), []
-    for line in make_parser("train", None).epilog.splitlines():
-        if entry := re.match(r"( *)(\w+):(.*)", line):  # Of train.yaml.
-            path[len(entry[1]) // 2 :] = [entry[2]]
-            explained |= {".".join(path)} if "# " in entry[3] else set()
-        elif entry := re.match(r"([\w.]+)(?:{(.*?)})?(\S*)  +\S", line):
-            explained |= {entry[1] + part + entry[3] for part in (entry[2] or "").split(",")}
-    assert explained - {"wandb"} == set(leaf_types(Config))
+    lines = re.findall(r"^([\w.]+)=(.+?)  +\S", make_parser("train", None).epilog, re.MULTILINE)
+    shown = dict(lines)
+    assert set(shown) == set(leaf_types(Config))
+    assert [shown[f"model.{head}.unit"] for head in ("reward", "critic")] == ["1", "20"]
+
+
+def test_what_a_users_file_lacks_has_todays_default(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text("learner: {horizon: 5}")
+    (tmp_path / "alone.yaml").write_text("env: {domain: walker, task: walk}")
+    default = load_config(["size=12m", "learner.horizon=5"])
+    assert load_config(["size=12m", "recipe=mine"], [str(tmp_path)]) == default
+    alone = Composer(Config, "alone", ["size=12m", "learner.horizon=5"], [str(tmp_path)])
+    assert settle(alone.compose_one()) == default
+
+
+def test_stored_settings_follow_what_was_added_removed_and_renamed(monkeypatch):
+    today = dataclasses.asdict(load_config())
+    stored = copy.deepcopy(today)
+    stored["learner"] |= {"rollout": "scan", "gamma": 0.5}
+    del stored["learner"]["discount"], stored["learner"]["weights"]["reward"]
+    monkeypatch.setitem(RENAMED_SETTINGS, "learner.gamma", "learner.discount")
+    today["learner"]["discount"], today["learner"]["weights"]["reward"] = 0.5, 0
+    assert upgrade({"config": stored})["config"] == today
+    with pytest.raises(DreamerError, match=r"learner\.gamma is now called learner\.discount"):
+        load_config(["learner.gamma=0.5"])
+    del today["learner"]["horizon"]  # With no row, it must not take today's default.
+    with pytest.raises(DreamerError, match=r"learner\.horizon is missing"):
+        parse(Config, upgrade({"config": today})["config"])

@@ -104,11 +104,11 @@ def test_a_stored_run_exports_the_actions_it_had(stored):
 
 
 @pytest.mark.parametrize("stored", RELEASED, indirect=True)
-def test_a_copy_of_a_released_recipe_file_means_what_it_did(stored):
+def test_a_copy_of_a_released_recipe_file_keeps_its_values_and_gains_todays_defaults(stored):
     run_dir, expected = stored
     then, now = load_newest(run_dir).config, load_config(expected["overrides"], [str(STORED)])
-    for section in ("size", "train_ratio", "model", "learner", "prefill", "replay"):
-        assert getattr(now, section) == getattr(then, section)
+    assert (now.train_ratio, now.model.rssm) == (then.train_ratio, then.model.rssm)
+    assert now.learner.expectile == load_config().learner.expectile != then.learner.expectile
     assert run_curves([run_dir], "frames", "loss/total")
 
 

@@ -1,0 +1,235 @@
+"""The algorithm's settings. The defaults are recipe=fast; docs/recipes.md gives their reasons.
+
+A new key also needs a row in `upgrade.py` for stored runs, unless it is a loss's weight.
+"""
+# ruff: noqa: RUF009
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Le
+
+from dreamer.settings.declaration import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Whole,
+    section,
+    setting,
+)
+
+GROUPS = 8  # Of a block-linear map.
+# Every width of the V3 recipe is its value at size 1m times this factor.
+SIZE_FACTORS = {"1m": 1, "12m": 4, "25m": 6, "50m": 8, "100m": 12, "200m": 16, "400m": 24}
+FAST_SIZES = ("1m", "12m", "50m")
+
+# An upper limit on a size is far beyond any published use. Below it, memory decides.
+Width = Annotated[Count, Le(65_536)]
+Layers = Annotated[Whole, Le(100)]
+Deviation = Literal["sigmoid", "softplus"]
+
+
+def per_size(*values: float) -> str:
+    """A default for no `size`, which suits a CPU, then one for each of `FAST_SIZES`."""
+    return f"${{per_size:{','.join(map(str, values))}}}"
+
+
+def when(key: str, then: float, otherwise: float) -> str:
+    """A default that depends on whether another setting is true, or not 0."""
+    return f"${{when:${{{key}}},{then},{otherwise}}}"
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    activation: Literal["silu", "elu"] = setting("silu", "of hidden layers")
+    norm: bool = setting(True, "normalise each hidden layer")
+    init: Literal["truncated", "glorot"] = setting("truncated", "the weights' first distribution")
+
+
+@dataclass(frozen=True)
+class RSSMConfig:
+    cell: Literal["normed", "block", "gru"] = setting("normed", "the recurrent unit; block is V3's")
+    recurrent: Width = setting(per_size(128, 256, 896, 1792), "size of h, the recurrent state")
+    width: Width = setting(per_size(128, 256, 896, 1792), "of the hidden layers around it")
+    prior_layers: Annotated[Count, Le(100)] = setting(1, "hidden layers that predict z from h")
+    latent: Literal["gaussian", "categorical"] = setting("gaussian", "the distribution of z")
+    variables: Width = setting(per_size(32, 32, 64, 64), "in z")
+    classes: Count = setting(1, "of each categorical variable")
+    deviation: Deviation = setting("sigmoid", "how a Gaussian z's deviation is kept positive")
+    min_std: Positive = setting(0.03, "the least that it can be")
+
+
+@dataclass(frozen=True)
+class VectorConfig:
+    standardise: bool = setting(True, "scale vector observations by their running statistics")
+    width: Width = setting(per_size(128, 256, 896, 1792), "of the vector encoder and decoder")
+    encoder_layers: Layers = setting(1, "hidden layers of the vector encoder")
+    decoder_layers: Layers = setting(2, "hidden layers of the vector decoder")
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    network: Literal["thumbnail", "patch", "pooled", "strided"] = setting(
+        "thumbnail", "the image encoder and decoder; pooled is V3's, and strided V1's"
+    )
+    channels: Annotated[Count, Le(4_096)] = setting(per_size(16, 24, 48, 64), "their base number")
+    objective: Literal["thumbnail", "reconstruction", "agreement"] = setting(
+        "thumbnail", "what images teach the model"
+    )
+    edges: bool = setting(False, "make thumbnails of the image's outlines, not of its colours")
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    layers: Layers = setting(2, "hidden layers")
+    width: Width = setting(per_size(64, 128, 512, 1024), "of each of them")
+    output: Literal["gaussian", "twohot"] = setting("gaussian", "the distribution it predicts")
+    unit: Positive = setting(1, "what an output of 1 stands for")
+    init_scale: NonNegative = setting(0, "factor on the last layer's first weights")
+
+
+@dataclass(frozen=True)
+class ContinuationConfig:
+    enabled: bool = setting(True, "predict whether an episode goes on; otherwise it always does")
+    layers: Layers = setting(1, "hidden layers")
+    width: Width = setting(per_size(32, 64, 128, 256), "of each of them")
+    includes_discount: bool = setting(False, "train the prediction towards the discount, not 1")
+
+
+@dataclass(frozen=True)
+class ActorConfig:
+    layers: Layers = setting(2, "hidden layers")
+    width: Width = setting(per_size(96, 192, 640, 1408), "of each of them")
+    squash: bool = setting(True, "put the sampled action through tanh")
+    mean_bound: Positive = setting(5, "the largest that its mean can be")
+    deviation: Deviation = setting("sigmoid", "how its deviation is kept positive")
+    min_std: Positive = setting(0.1, "the least that it can be")
+    init_scale: NonNegative = setting(0.01, "factor on the last layer's first weights")
+    exploration_std: NonNegative = setting(0, "extra noise on actions while collecting")
+    latent_noise: NonNegative = setting(0, "factor on the noise in z while collecting")
+    evaluation: Literal["mode", "sample", "likeliest"] = setting(
+        "mode", "the action to evaluate; the likeliest is that of 100 samples"
+    )
+
+
+@dataclass(frozen=True)
+class EnsembleConfig:
+    members: Annotated[Whole, Le(100)] = setting(3, "networks that guess the next z; 0 for none")
+    width: Width = setting(48, "of each of them")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layer: LayerConfig = section()
+    rssm: RSSMConfig = section()
+    vector: VectorConfig = section()
+    image: ImageConfig = section()
+    reward: HeadConfig = section()
+    continuation: ContinuationConfig = section()
+    critic: HeadConfig = section(width=per_size(96, 192, 640, 1408), unit=20)
+    actor: ActorConfig = section()
+    ensemble: EnsembleConfig = section()
+    encoders: dict[str, str] = setting({}, "your own, by observation key: KEY: module:callable")
+
+
+@dataclass(frozen=True)
+class LossWeights:
+    vector: NonNegative = setting(6, "of the loss on reconstructing vector observations")
+    category: NonNegative = setting(10, "of that on discrete ones")
+    image: NonNegative = setting(3, "of that on images, with model.image.objective=reconstruction")
+    thumbnail: NonNegative = setting(15, "of predicting it, with model.image.objective=thumbnail")
+    motion: NonNegative = setting(10, "of predicting its change")
+    agreement: NonNegative = setting(1, "of that loss, with model.image.objective=agreement")
+    reward: NonNegative = setting(10, "of the loss on predicting rewards")
+    continuation: NonNegative = setting(10, "of that on predicting whether an episode goes on")
+    dynamics: NonNegative = setting(1, "of the KL that moves the prior towards the posterior")
+    representation: NonNegative = setting(0.1, "of the KL that moves the posterior")
+    actor: NonNegative = setting(1, "of the actor's loss in imagination")
+    critic: NonNegative = setting(1, "of the critic's loss in imagination")
+    replay_value: NonNegative = setting(
+        when("learner.value_includes_arrival", 0, 2), "of the critic's loss on replayed rows"
+    )
+    ensemble: NonNegative = setting(0.1, "of the ensemble's loss")
+
+
+@dataclass(frozen=True)
+class RewardWeights:
+    task: NonNegative = setting(1, "weight of the environment's reward, for the actor")
+    disagreement: float = setting(
+        when("model.ensemble.members", 0.3, 0), "weight of the ensemble's; below 0 it is a penalty"
+    )
+    fading: bool = setting(True, "pay the disagreement only while the task pays for almost nothing")
+
+
+@dataclass(frozen=True)
+class TermConfig:
+    factory: str
+    weight: NonNegative = 1.0
+
+
+@dataclass(frozen=True)
+class OptimiserConfig:
+    rule: Literal["adam", "laprop", "muon"] = setting("muon", "of all three optimisers")
+    # The rates fall as the inverse root of the width.
+    model_lr: NonNegative = setting(per_size(2e-3, 1.4e-3, 7e-4, 5e-4), "learning rate")
+    actor_lr: NonNegative = setting(per_size(3e-3, 2e-3, 1e-3, 7e-4), "learning rate")
+    critic_lr: NonNegative = setting(per_size(4e-3, 2.8e-3, 1.4e-3, 1e-3), "learning rate")
+    epsilon: Positive = setting(1e-8, "added to the denominator of a step")
+    clip: Positive = setting(20, "the largest gradient norm; with laprop, relative to the tensor's")
+    warmup: Whole = setting(0, "updates over which the learning rates rise from 0")
+
+
+@dataclass(frozen=True)
+class LearnerConfig:
+    batch_size: Annotated[Count, Le(10**6)] = setting(per_size(32, 64, 128, 256), "in windows")
+    length: Annotated[int, Ge(2), Le(10_000)] = setting(8, "trained rows in a window of replay")
+    context: Literal["state", "action", "none"] = setting("state", "taken from the row before it")
+    scale_rewards: bool = setting(True, "divide rewards by their running root mean square")
+    vector_limit: Count | None = setting(24, "a longer vector weighs only as this many values do")
+    image_compression: Positive = setting(4, "with images, the factor on weights.representation")
+    free_nats: NonNegative = setting(1, "the KL below which it gives no gradient")
+    floor_after_mean: bool = setting(False, "apply that floor to the batch's mean, not to each row")
+    horizon: Annotated[int, Ge(2), Le(1_000)] = setting(8, "imagined steps from each start")
+    imagine_every: Count = setting(2, "every n-th row of a window is a start")
+    imagine_from_last: bool = setting(True, "whether a window's last row may be one")
+    imagination_noise: NonNegative = setting(0.3, "factor on imagined z's noise; 1 under reinforce")
+    discount: Fraction = setting(0.99, "per agent step")
+    return_lambda: Fraction = setting(0.95, "of the lambda-return: 0 is one step, 1 the horizon")
+    replay_lambda: Fraction | None = setting(0.7, "that along replayed rows; null is return_lambda")
+    expectile: Fraction = setting(0.3, "of imagined returns, for the critic; 0.5 is their mean")
+    value_includes_arrival: bool = setting(False, "a state's value counts its own reward, as in V1")
+    actor_gradient: Literal["dynamics", "reinforce"] = setting(
+        "dynamics", "through the model, or by the score function, which choices always use"
+    )
+    entropy: NonNegative = setting(5e-3, "weight of the actor's entropy")
+    entropy_target: float | None = setting(-1.2, "nats per continuous action; tunes that weight")
+    scale_returns: bool = setting(True, "divide advantages by the running spread of returns")
+    slow_critic_rate: Fraction = setting(0.1, "how fast the slow critic follows; 0 for none")
+    average_rate: Fraction = setting(0.01, "how fast the evaluated weights follow; 0 for at once")
+    rewards: RewardWeights = section()
+    weights: LossWeights = section()
+    optimiser: OptimiserConfig = section()
+    cuda_graph: bool = setting(True, "capture the whole update on a GPU")
+    max_skips: Count = setting(10, "updates in a row that are not finite before giving up")
+    terms: dict[str, TermConfig] = setting({}, "your losses: NAME: {factory: module:f, weight: 1}")
+
+    @property
+    def window(self) -> int:
+        """Rows drawn per window: the trained ones, after a context row if there is one."""
+        return self.length + (self.context != "none")
+
+
+@dataclass(frozen=True)
+class PrefillConfig:
+    steps: Whole = setting(1000, "agent steps before the first update")
+    random: bool = setting(False, "take them at random, not with the untrained policy")
+    updates: Whole | None = setting(None, "owed once they are in; null is as the train ratio says")
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    capacity: Count = setting(1_000_000, "rows; only those in use take memory")
+    online: bool = setting(True, "train on each new window once, before drawing at random")
+    recency: Annotated[float, Ge(1)] = setting(3, "the oldest share s gets s^recency of the draws")
+    storage: Literal["memory", "disk"] = setting("memory", "disk is in the run directory")
