@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import logging
-import signal
 import threading
 import time
 
@@ -19,7 +18,7 @@ from dreamer.settings.composition import Composer, explained
 from dreamer.settings.config import Config
 from dreamer.system.processes import lasting_imports
 from dreamer.system.reaper import end_descendants_at_exit
-from dreamer.system.signals import Interrupted, StopSignal
+from dreamer.system.signals import Interrupted, StopSignal, stopped_status
 from dreamer.system.streams import shield_output
 from dreamer.training.run_settings import settle
 
@@ -89,9 +88,9 @@ def _train(config: Config, stop: StopSignal, launched_at: float) -> int:
 
     try:
         complete = train(config, stop, launched_at).complete
-        return 0 if complete else 128 + (stop.number or signal.SIGTERM)
+        return 0 if complete else stopped_status(stop.number)
     except Interrupted:
-        return 128 + stop.number
+        return stopped_status(stop.number)
 
 
 if __name__ == "__main__":
