@@ -26,14 +26,23 @@ EVERYTHING = ("env", "model", "learner")
 
 def keep_code(config: Config, run_dir: Path) -> None:
     """For a run that is about to train."""
+    for name, pickled in pickles(config).items():
+        (run_dir / "code").mkdir(exist_ok=True)
+        write_durably(run_dir / "code" / name, pickled)
+    note_trust(config)
+
+
+def pickles(config: Config) -> dict[str, bytes]:
+    """Each object that was passed, by the name of its file."""
+    pieces = named_code(dataclasses.asdict(config))
+    return {_pickle_name(k, code): code.pickled for k, code in pieces if isinstance(code, Passed)}
+
+
+def note_trust(config: Config) -> None:
+    """For a run that is about to train."""
     settings = dataclasses.asdict(config)
-    pieces = named_code(settings)
-    for key, code in pieces:
-        if isinstance(code, Passed):
-            (path := _pickle_path(run_dir, key, code)).parent.mkdir(exist_ok=True)
-            write_durably(path, code.pickled)
     try:
-        for key, code in pieces:
+        for key, code in named_code(settings):
             (mark := _mark(key, code, settings)).parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
     except OSError as error:
@@ -46,18 +55,20 @@ def admit_code(
     trust: bool,
     sections: tuple[str, ...] = EVERYTHING,
     own: Collection[tuple[str, str]] = (),
+    code: Path | None = None,
 ) -> dict[str, Any]:
     """A run's stored `settings`, fit to import the code in `sections`. Or a refusal.
 
     `own` is the code that the user has named just now, each piece after its key.
+    `code` is the folder of the run's pickles.
     """
-    foreign = []
+    foreign, folder = [], code or run_dir / "code"
 
     def admit(key: str, code: str) -> str:
         if not key.startswith(sections) or (key, code) in own:
             return code
         if str(code).startswith(PASSED):
-            code = Passed.of(code, _read_pickle(run_dir, key, code))
+            code = Passed.of(code, _read_pickle(folder, key, code))
         if not (
             trust
             or os.path.exists(_mark(key, code, settings))
@@ -76,13 +87,13 @@ def admit_code(
     return dict(admitted)
 
 
-def _pickle_path(run_dir: Path, key: str, code: str) -> Path:
-    return run_dir / "code" / f"{quote(f'{key}-{code.removeprefix(PASSED)}', safe='')}.pickle"
+def _pickle_name(key: str, code: str) -> str:
+    return f"{quote(f'{key}-{code.removeprefix(PASSED)}', safe='')}.pickle"
 
 
-def _read_pickle(run_dir: Path, key: str, code: str) -> bytes:
+def _read_pickle(folder: Path, key: str, code: str) -> bytes:
     try:
-        return (path := _pickle_path(run_dir, key, code)).read_bytes()
+        return (path := folder / _pickle_name(key, code)).read_bytes()
     except FileNotFoundError:
         raise DreamerError(
             f"{key}={code} needs {path}, which is missing. Restore it, or resume the run with "
