@@ -50,6 +50,8 @@ class EnvConfig:
     as_image: list[str] = setting([], "observation keys to send to the image encoder")
     action_range: list[float] | None = setting(None, "[low,high] for actions that have no bounds")
     action_mask: str | None = setting("auto", "the legal actions' key, in the observation or info")
+    keep_normalizers: bool = setting(False, "leave NormalizeObservation and NormalizeReward on")
+    atari_frames: bool = setting(True, "count, repeat and pool the emulator's own frames")
     batched: bool = setting(False, "take the id's VectorEnv even if it has a single one too")
     instances: Literal["auto", "many", "isolated", "one"] = setting(
         "auto", "how many can be open; isolated is one per process, and auto tests it"

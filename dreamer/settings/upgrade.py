@@ -18,6 +18,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "env.batched": False,
     "env.instances": "many",
     "env.close_timeout": 10.0,
+    "env.keep_normalizers": True,
+    "env.atari_frames": False,
     "collector.realtime": False,
     "log.tensorboard": False,
     "wandb.name": None,
