@@ -19,6 +19,7 @@ from numpy.lib import format as npy
 from dreamer.data.episodes import Arrays, Episodes, Misfit, split_episodes, standard_key
 from dreamer.data.inference import infer_spaces
 from dreamer.data.sources import blaming, read_episodes
+from dreamer.data.tasks import Task
 from dreamer.envs import routing
 from dreamer.errors import DreamerError, explain
 from dreamer.settings.config import EnvConfig
@@ -27,7 +28,7 @@ from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)
 
-SPACES = "spaces"  # The key of their JSON, in the files that we write.
+SPACES, TASK = "spaces", "dreamer_task"  # The keys of their JSON, in the files that we write.
 
 
 class EpisodeFiles:
@@ -35,6 +36,7 @@ class EpisodeFiles:
         self._env, self._keys = env, dict[Path, list[str]]()
         self._unread: set[str] = set()  # Names in `env.exclude` of what is not numbers.
         self.steps = self.working_bytes = 0
+        self.tasks: list[Task] = []
         for file in _find_files(path, set()):
             with _explained(file):
                 self._index(file)
@@ -72,6 +74,8 @@ class EpisodeFiles:
         with zipfile.ZipFile(file) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
             for name, member in zip(names, archive.namelist(), strict=True):
+                if name == TASK:
+                    self.tasks.append(json.loads(str(npy.read_array(archive.open(member)))))
                 if not (key := standard_key(name)):
                     continue
                 with archive.open(member) as stream:

@@ -1,11 +1,14 @@
 """`data.path` as rows in memory: from the source, or from the checkpoint of a run that resumes."""
 
 import logging
+from contextlib import suppress
+from pathlib import Path
 
 from dreamer.data.episode_files import EpisodeFiles
 from dreamer.data.minari_datasets import MinariDataset, find_minari_data
 from dreamer.data.run_replay import RunReplay
 from dreamer.data.sources import Source
+from dreamer.data.tasks import Task, warn_of_other_rewards
 from dreamer.errors import DreamerError, user_path
 from dreamer.records import block_bytes, row_layout
 from dreamer.replay.budget import local_ranks, memory_limit, readable_size
@@ -14,7 +17,7 @@ from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.directory import MARKER, has_checkpoint
 from dreamer.runs.journal import read_segments
 from dreamer.runs.tensor_files import Damaged
-from dreamer.settings.config import Config
+from dreamer.settings.config import Config, EnvConfig
 from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)
@@ -24,21 +27,22 @@ WORKING_COPIES = 3  # Of a file's arrays, while they are checked and converted.
 
 def open_source(config: Config) -> Source:
     assert config.data.path
-    path = user_path(config.data.path)
-    source: Source
+    source = _open(user_path(config.data.path), config.env)
+    _check_memory(config, source, Spaces((), ()))  # Finding the spaces may read it all.
+    return source
+
+
+def _open(path: Path, env: EnvConfig) -> Source:
     if not path.exists():
         raise DreamerError(
             f"data.path={path} does not exist. Give a folder of .npz episode files, a run "
             "directory, or the folder of a Minari dataset on this machine."
         )
     if (path / MARKER).exists() or has_checkpoint(path):
-        source = RunReplay(path, config.env)
-    elif folder := find_minari_data(path):
-        source = MinariDataset(folder, config.env)
-    else:
-        source = EpisodeFiles(path, config.env)
-    _check_memory(config, source, Spaces((), ()))  # Finding the spaces may read it all.
-    return source
+        return RunReplay(path)
+    if folder := find_minari_data(path):
+        return MinariDataset(folder, env)
+    return EpisodeFiles(path, env)
 
 
 def read_source(
@@ -48,6 +52,7 @@ def read_source(
     _check_memory(config, source, spaces)
     rows = LoggedRows(config, spaces, 2 * source.steps, rank)
     count = source.read(spaces, config.env.action_repeat, time_limit, rows.storage.columns)
+    _compare_tasks(config, source)
     rows.adopt(count, hold_out=config.frames == 0)
     return rows
 
@@ -62,8 +67,22 @@ def restore_rows(checkpoint: Checkpoint, config: Config, rank: int) -> LoggedRow
         return None
     if damage:
         log.warning("Latents of logged rows were lost (%s). Computing them again.", damage[0])
+    if checkpoint.config.env.suite == "none" != config.env.suite:
+        _compare_tasks(config)
     rows.saved_as = None if damage else entry
     return rows
+
+
+def _compare_tasks(config: Config, source: Source | None = None) -> None:
+    """A run also holds the rows of its own `data.path`, and so on, as far as they can be found."""
+    path, tasks = config.data.path, dict[str, list[Task]]()
+    with suppress(DreamerError):
+        while path and path not in tasks:
+            source = source or _open(user_path(path), config.env)
+            tasks[path] = source.tasks
+            path, source = source.logged_from if isinstance(source, RunReplay) else None, None
+    for origin, logged in tasks.items():
+        warn_of_other_rewards(logged, config.env, origin)
 
 
 def _check_memory(config: Config, source: Source, spaces: Spaces) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dreamer.data.episodes import Arrays, Episodes, flattened, key_of, split_episodes
 from dreamer.data.sources import blaming, read_episodes
+from dreamer.data.tasks import Task
 from dreamer.envs.gym_spaces import read_spaces
 from dreamer.errors import DreamerError, import_extra
 from dreamer.settings.config import EnvConfig
@@ -29,7 +30,7 @@ def find_minari_data(path: Path) -> Path | None:
 class MinariDataset:
     def __init__(self, folder: Path, env: EnvConfig) -> None:
         minari = import_extra("minari", "minari")
-        self._folder, self._env = folder, env
+        self._folder, self._env, self.tasks = folder, env, list[Task]()
         with self._explained():
             metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
             if not {"observation_space", "action_space"} <= metadata.keys():

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.data.episode_files import SPACES
+from dreamer.data.episode_files import SPACES, TASK
 from dreamer.data.episodes import key_of
+from dreamer.data.tasks import task_of
 from dreamer.envs.codec import Codec, leaf
 from dreamer.envs.protocol import Environment, Transition
 from dreamer.errors import DreamerError, explain, user_path
@@ -26,6 +27,7 @@ class EpisodeFolder:
         self._about: dict[str, Any] = {
             "action_repeat": np.asarray(config.env.action_repeat),
             SPACES: np.asarray(json.dumps(spaces.to_json())),
+            TASK: np.asarray(json.dumps(task_of(config.env))),
         }
         try:
             self.path.mkdir(parents=True, exist_ok=True)

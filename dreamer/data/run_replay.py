@@ -1,22 +1,23 @@
 """Another run's replay, as a source."""
 
 import dataclasses
-import logging
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from dreamer.data.episodes import Arrays, Misfit
 from dreamer.data.sources import blaming, check_repeat
+from dreamer.data.tasks import task_of
+from dreamer.errors import DreamerError
 from dreamer.records import numpy_views
 from dreamer.replay.buffer import SEGMENT_BYTES
-from dreamer.runs.checkpoints import Checkpoints, load_newest
+from dreamer.runs.checkpoints import Checkpoint, Checkpoints, load_newest
 from dreamer.runs.journal import Entry, read_segments
 from dreamer.runs.tensor_files import Damaged
+from dreamer.runs.user_code import admit_code
 from dreamer.settings.config import EnvConfig
 from dreamer.spaces import READ_KINDS, Field, Spaces
-
-log = logging.getLogger(__name__)
 
 
 class RunReplay:
@@ -24,11 +25,13 @@ class RunReplay:
 
     working_bytes = SEGMENT_BYTES
 
-    def __init__(self, path: Path, env: EnvConfig) -> None:
-        self._path, self._env = path, env
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._checkpoint = checkpoint = load_newest(path, key="data.path")
         self._entries = checkpoint.content.get("logged", [])[:1] + checkpoint.content["replay"]
         self.steps = sum(int(_lengths(entry).sum()) for entry in self._entries)
+        self.logged_from = checkpoint.config.data.path
+        self.tasks = [] if checkpoint.offline else [task_of(_environment(checkpoint))]
 
     def describe(self) -> tuple[Spaces, int | None]:
         return self._checkpoint.spaces, self._checkpoint.config.env.action_repeat
@@ -40,8 +43,6 @@ class RunReplay:
             check_repeat(theirs.action_repeat, repeat)
             for entry in self._entries:
                 count += self._copy(entry, {key: column[count:] for key, column in rows.items()})
-        if "none" not in (theirs.suite, self._env.suite) and theirs.name != self._env.name:
-            log.warning("The logged rewards are those of %s, not %s.", theirs.name, self._env.name)
         return count
 
     def _copy(self, entry: Entry, rows: Arrays) -> int:
@@ -64,6 +65,15 @@ class RunReplay:
         # Eviction may have cut a stream's first episode.
         rows["is_first"][starts[lengths > 0]], rows["reward"][starts[lengths > 0]] = True, 0
         return int(lengths.sum())
+
+
+def _environment(checkpoint: Checkpoint) -> EnvConfig:
+    """With the bytes of any objects that were passed. Nothing is unpickled or imported."""
+    content = checkpoint.content
+    with suppress(DreamerError):  # They are lost, which does the rows no harm.
+        config = admit_code(content["config"], checkpoint.run_dir, trust=True, sections=("env",))
+        content = content | {"config": config}
+    return Checkpoint(checkpoint.path, content).config.env
 
 
 def _lengths(entry: Entry) -> np.ndarray:

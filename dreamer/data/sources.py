@@ -10,6 +10,7 @@ import numpy as np
 
 from dreamer.data.encoding import write_rows
 from dreamer.data.episodes import Arrays, Episodes, Misfit
+from dreamer.data.tasks import Task
 from dreamer.errors import DreamerError
 from dreamer.spaces import Spaces
 
@@ -21,6 +22,7 @@ class Source(Protocol):
 
     steps: int  # With their resets, they take between this many rows and twice as many.
     working_bytes: int  # Of the largest part that is read at once.
+    tasks: list[Task]  # That paid its rewards, as far as it says.
 
     def describe(self) -> tuple[Spaces, int | None]:
         """The spaces and, if it is stated, the action repeat."""
