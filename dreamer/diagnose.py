@@ -15,7 +15,7 @@ from dreamer.collection.protocol import Job
 from dreamer.diagnosis.measures import measure
 from dreamer.diagnosis.page import conclusion, page, shown
 from dreamer.diagnosis.verdict import checks, suspect
-from dreamer.models.agent import Agent
+from dreamer.learning.agent import Agent
 from dreamer.records import allocate_columns
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
 from dreamer.runs.metrics import read_metrics

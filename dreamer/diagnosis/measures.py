@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dreamer.learning.exploration import paid
+from dreamer.learning.agent import Agent
+from dreamer.learning.exploration import with_intrinsic_reward
 from dreamer.learning.objective import SATURATED
 from dreamer.maths.returns import lambda_returns
-from dreamer.models.agent import Agent
 from dreamer.models.rssm import State
 from dreamer.models.world import reward_unit
 from dreamer.settings.config import LearnerConfig
@@ -109,7 +109,7 @@ def _returns(
             return config.rewards.task * reward
         ensemble = agent.ensemble
         novelty = ensemble.disagreement(state.h), ensemble.usual_disagreement, ensemble.drought
-        return unit * paid(config.rewards, reward / unit, *novelty)
+        return unit * with_intrinsic_reward(config.rewards, reward / unit, *novelty)
 
     def value(state: State) -> Tensor:
         """Of what follows the state."""

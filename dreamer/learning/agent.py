@@ -1,5 +1,60 @@
-"""A world model with its loss modules, and an actor and a critic that learn in it."""
+"""All that is learnt: the networks, the losses' own modules, and the running statistics."""
 
-from dreamer.models.agent import Agent
+from typing import cast
 
-__all__ = ["Agent"]
+import torch
+from torch import Tensor, nn
+
+from dreamer.learning.exploration import Ensemble
+from dreamer.learning.user_terms import build_user_terms
+from dreamer.learning.world_model import BarlowTwins, ThumbnailPrediction, loss_weights
+from dreamer.models.actor import Actor
+from dreamer.models.agent import acting_tensors
+from dreamer.models.heads import make_head
+from dreamer.models.world import WorldModel
+from dreamer.settings.config import LearnerConfig, ModelConfig
+from dreamer.spaces import Spaces
+
+
+class Agent(nn.Module):
+    """A world model with the terms that train it, and an actor and a critic that learn in it."""
+
+    return_range: Tensor  # [2]: moving 5th and 95th percentiles of imagined returns
+    entropy_gain: Tensor  # The logarithm of the tuned entropy weight over the configured one.
+
+    def __init__(
+        self, config: ModelConfig, learner: LearnerConfig, spaces: Spaces, device: torch.device
+    ) -> None:
+        super().__init__()
+        with device:
+            self.world = WorldModel(config, spaces)
+            style, features = config.layer, self.world.rssm.feature_size
+            self.actor = Actor(style, config.actor, features, spaces)
+            self.critic = make_head(style, config.critic, features)
+            self.slow_critic = make_head(style, config.critic, features).requires_grad_(False)
+            self.slow_critic.load_state_dict(self.critic.state_dict())
+            # They are there at any loss weight, since a resume may change that.
+            self.terms = nn.ModuleDict()
+            if spaces.image_channels and config.image.objective == "thumbnail":
+                self.terms["thumbnail"] = ThumbnailPrediction(learner, config, self.world)
+            if spaces.image_channels and config.image.objective == "agreement":
+                self.terms["agreement"] = BarlowTwins(config, self.world)
+            if config.ensemble.members:
+                self.terms["ensemble"] = Ensemble(config, self.world.rssm)
+            self.user_terms = build_user_terms(learner.terms, self.world, spaces)
+            self.register_buffer("return_range", torch.zeros(2))
+            self.register_buffer("entropy_gain", torch.zeros(()))
+        self.loss_weights = loss_weights(config, learner, spaces)
+        self.reconstructs_images = config.image.objective == "reconstruction"
+
+    @property
+    def ensemble(self) -> Ensemble:
+        return cast(Ensemble, self.terms["ensemble"])
+
+    def acting_tensors(self) -> list[Tensor]:
+        """What `Controller.load_flat` takes, once concatenated."""
+        return acting_tensors(self.world, self.actor)
+
+    def world_parameters(self) -> list[nn.Parameter]:
+        parts = nn.ModuleList([self.world, self.terms, self.user_terms])
+        return [parameter for parameter in parts.parameters() if parameter.requires_grad]

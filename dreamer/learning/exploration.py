@@ -1,12 +1,19 @@
 """What keeps the actor trying new things: its entropy, and the ensemble's disagreement."""
 
 import math
+from functools import reduce
+from operator import add
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from dreamer.learning.normalisation import Gather
+from dreamer.learning.window import Window
+from dreamer.learning.world_model import Steps
 from dreamer.models.actor import Actor
-from dreamer.settings.config import RewardWeights
+from dreamer.models.layers import MLP, Linear
+from dreamer.models.rssm import RSSM
+from dreamer.settings.config import ModelConfig, RewardWeights
 
 RATE = 0.02  # Of the running means.
 FADING_POWER = 6  # Half of the bonus is left when a tenth of the steps are rewarded.
@@ -15,7 +22,42 @@ CHOICE_ENTROPY = 0.4  # The target, as a share of a uniform choice's.
 LEAST_GAIN, MOST_GAIN = -6.0, 4.0  # So that it returns soon from a hopeless target.
 
 
-def paid(
+class Ensemble(nn.Module):
+    """Plan2Explore (Sekar et al., 2020): predictors of z from h disagree where data is scarce.
+
+    h has seen the last state and action, but not the observation. No gradient reaches the model.
+    """
+
+    usual_disagreement: Tensor  # Its running mean in imagination; 0 before the first update.
+    drought: Tensor  # The running share of replayed steps for which the task paid nothing.
+
+    def __init__(self, config: ModelConfig, rssm: RSSM) -> None:
+        super().__init__()
+        style, width, (h_size, z_size) = config.layer, config.ensemble.width, rssm.sizes
+        self.members = nn.ModuleList(
+            nn.Sequential(MLP(style, h_size, width), Linear(style, width, z_size))
+            for _ in range(config.ensemble.members)
+        )
+        self.register_buffer("usual_disagreement", torch.zeros(()))
+        self.register_buffer("drought", torch.ones(()))
+
+    def loss(self, rssm: RSSM, steps: Steps) -> Tensor:
+        """[N]"""
+        h = rssm.split(steps.features.detach()).h
+        target = rssm.latent.mean(steps.posterior.detach())
+        errors = torch.cat([member(h).float() - target for member in self.members], -1)
+        # An episode's start is chance, not something left to learn.
+        return errors.square().sum(-1).masked_fill(steps.is_first, 0)
+
+    def disagreement(self, h: Tensor) -> Tensor:
+        """[N, D] -> [N]: the root of the members' variance, summed over z."""
+        guesses = [member(h).float() for member in self.members]
+        centre = reduce(add, guesses) / len(guesses)
+        squares = torch.cat([guess - centre for guess in guesses], -1).square()
+        return (squares.sum(-1) / len(guesses) + 1e-8).sqrt()
+
+
+def with_intrinsic_reward(
     weights: RewardWeights, reward: Tensor, disagreement: Tensor, usual: Tensor, drought: Tensor
 ) -> Tensor:
     """The reward that the actor learns from.
@@ -27,8 +69,12 @@ def paid(
     return weights.task * reward + bonus * (disagreement / usual - 1)
 
 
-def updated_usual(usual: Tensor, disagreement: Tensor) -> Tensor:
-    return torch.where(usual > 0, usual.lerp(disagreement.mean(), RATE), disagreement.mean())
+def updated_statistics(
+    ensemble: Ensemble, disagreement: Tensor, window: Window, gather: Gather
+) -> tuple[Tensor, Tensor]:
+    old, new = ensemble.usual_disagreement, gather(disagreement).mean()
+    drought = updated_drought(ensemble.drought, gather(window.reward), gather(window.is_first))
+    return torch.where(old > 0, old.lerp(new, RATE), new), drought
 
 
 def updated_drought(drought: Tensor, reward: Tensor, is_first: Tensor) -> Tensor:

@@ -1,28 +1,26 @@
-"""The whole objective: (batch, noise) -> losses, latents, statistics and metrics."""
+"""One update's objective, from top to bottom. docs/algorithm.md has its equations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from dreamer.learning import behaviour, exploration
-from dreamer.learning.cloning import clone, imitation_errors
+from dreamer.learning import actor_critic, exploration, imitation, world_model
+from dreamer.learning.agent import Agent
 from dreamer.learning.execution import Execution
+from dreamer.learning.normalisation import Gather, normalised
 from dreamer.learning.window import Window, read_window
+from dreamer.learning.world_model import Steps
 from dreamer.maths.returns import return_scale, updated_return_range
-from dreamer.maths.transforms import typical, updated_moments
-from dreamer.models.agent import Agent
 from dreamer.models.rssm import RSSM
-from dreamer.models.terms import Steps, Term
 from dreamer.models.views import detached
-from dreamer.models.world import WorldModel, reward_unit
+from dreamer.models.world import WorldModel
 from dreamer.settings.config import LearnerConfig
 from dreamer.system.profiling import span
 
-MOMENTS_RATE = 0.002
-SATURATED = 0.99
+SATURATED = 0.99  # An action beyond this is reported as at its bound.
 PICTURES = ("image", "thumbnail")
 
 Named = dict[str, Tensor]
@@ -45,46 +43,129 @@ class Outcome(NamedTuple):
 
 
 class Objective:
-    """Changes nothing: the learner decides whether an outcome is applied.
-
-    `gather` joins a tensor's first axis over all learners.
-    """
+    """Changes nothing: the learner decides whether an outcome is applied."""
 
     def __init__(
         self,
         agent: Agent,
         config: LearnerConfig,
         standardise: bool,
-        gather: Callable[[Tensor], Tensor],
+        gather: Gather,
         execution: Execution,
     ) -> None:
-        self.agent, self.config, self.standardise, self.gather = agent, config, standardise, gather
+        self.agent, self.config, self.gather = agent, config, gather
         self.through_dynamics = config.actor_gradient == "dynamics" and agent.actor.continuous > 0
         last = config.length - (not config.imagine_from_last)
         self.starts = slice((last - 1) % config.imagine_every, last, config.imagine_every)
 
-        frozen = detached(agent)
-        self.observe = execution.recurrence(observe_step, agent.world.rssm, carries_gradient=True)
-        self.imagine = execution.recurrence(
-            behaviour.imagine_step,
-            *(frozen.world.rssm, agent.actor, self.through_dynamics),
+        # Each stage is a plain function, which `execution` binds to its parts and may speed up.
+        world, frozen = agent.world, detached(agent)
+        stage, rowwise, recurrence = execution.stage, execution.rowwise, execution.recurrence
+        # The kernels would copy each picture to float32, even where only its thumbnail is read.
+        has_images = world.decoder.image is not None
+        self.embed = (stage if has_images else rowwise)(embed, world)
+        self.observe = recurrence(observe_step, world.rssm, carries_gradient=True)
+        self.row_losses = rowwise(row_losses, agent, config)
+        self.image_losses = [
+            stage(call, x) for name, x in agent.terms.items() if name != "ensemble"
+        ]
+        if has_images and config.weights.image:
+            self.image_losses.insert(
+                0, stage(world_model.image_loss, world, agent.reconstructs_images)
+            )
+        self.imagine = recurrence(
+            actor_critic.imagine_step,
+            frozen.world.rssm,
+            agent.actor,
+            self.through_dynamics,
             carries_gradient=self.through_dynamics,
         )
-        # The kernels would copy each picture to float32, even where only its thumbnail is read.
-        has_images = agent.world.decoder.image is not None
-        self.embed = (execution.stage if has_images else execution.rowwise)(embed, agent.world)
-        self.term_losses = execution.rowwise(term_losses, agent)
-        self.other_losses = [
-            execution.stage(other_loss, term, agent.world)
-            for term in agent.terms.values()
-            if not term.fusable
-        ]
-        self.predict = execution.rowwise(behaviour.predict, agent, frozen, config)
-        self.imitation_errors = execution.rowwise(imitation_errors, frozen.world.rssm, agent.actor)
-        self.score = execution.stage(behaviour.score, agent, config)
-        self.replay_value_loss = execution.stage(
-            behaviour.replay_value_loss, agent, config, self.starts
-        )
+        self.predict = rowwise(actor_critic.predict, agent, frozen, config)
+        self.score = stage(actor_critic.score, agent, config)
+        self.replay_value_loss = stage(actor_critic.replay_value_loss, agent, config, self.starts)
+        self.imitation_errors = rowwise(imitation.imitation_errors, frozen.world.rssm, agent.actor)
+
+    def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
+        """`batch` holds rows [B, config.window, ...]."""
+        agent, config, rssm = self.agent, self.config, self.agent.world.rssm
+        window = read_window(rssm, batch, config)
+        window, statistics = normalised(agent.world, config, window, self.gather)
+        by_window = (-1, window.reward.shape[1])
+        cloning = "cloning" in batch  # A tuned entropy and a fading bonus would pull against it.
+
+        with span("observe"):  # The world model learns from the replayed rows.
+            embedding = self.embed(window.observation)
+            inputs = (window.last_action, embedding.unflatten(0, by_window), window.is_first)
+            features, posterior = self.observe(window.start.features(), (*inputs, noise.posterior))
+            losses, metrics = self._world_losses(window, embedding, features, posterior)
+
+        with span("imagine"):  # The actor and the critic learn from trajectories that start there.
+            start = features[self.starts].detach().flatten(0, 1)
+            imagined, action, log_prob, entropy = self.imagine(
+                start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))
+            )
+            if not config.value_includes_arrival:  # With it, the start enters no loss.
+                imagined = torch.cat([start[None], imagined])
+            heads = self.predict(imagined.flatten(0, 1))
+            if config.rewards.disagreement:
+                mean, unrewarded = exploration.updated_statistics(
+                    agent.ensemble, heads.disagreement.detach(), window, self.gather
+                )
+                unrewarded = unrewarded * (not cloning)
+                statistics["terms.ensemble.usual_disagreement"] = mean
+                statistics["terms.ensemble.drought"] = unrewarded
+                heads = heads._replace(
+                    reward=exploration.with_intrinsic_reward(
+                        config.rewards, heads.reward, heads.disagreement, mean, unrewarded
+                    )
+                )
+            scores = self.score(heads._make(x.unflatten(0, imagined.shape[:2]) for x in heads))
+            returns = scores.returns.detach()
+
+            scale = torch.ones_like(returns[0, 0])
+            if config.scale_returns:
+                low_high = updated_return_range(agent.return_range, self.gather(returns))
+                statistics["return_range"], scale = low_high, return_scale(low_high)
+            bonus = config.entropy * entropy
+            if config.entropy_target is not None and not cloning:
+                statistics["entropy_gain"] = exploration.updated_entropy_gain(
+                    agent.entropy_gain,
+                    self.gather(entropy.detach()).mean(),
+                    agent.actor,
+                    config.entropy_target,
+                )
+                bonus = agent.entropy_gain.exp() * bonus
+                metrics["actor/entropy_weight"] = agent.entropy_gain.exp() * config.entropy
+            actor_loss = actor_critic.actor_loss(config, scores, log_prob, bonus, scale)
+            losses["actor"] = actor_loss.view(by_window)
+            losses["critic"] = scores.critic_loss.view(by_window)
+            if config.weights.replay_value:
+                losses["replay_value"] = self.replay_value_loss(
+                    features, returns[0].view(by_window), window
+                )
+            metrics |= {
+                "actor/entropy": entropy.detach().mean(),
+                "actor/saturation": (action.abs() > SATURATED).float().mean(),
+                "critic/imagined_return": returns.mean(),
+                "critic/return_scale": scale,
+            }
+
+        if cloning:  # The actor also imitates the logged rows.
+            taken = batch["action"][:, -config.length :].transpose(0, 1)
+            rows = (x.detach().flatten(0, 1) for x in (features, posterior, taken))
+            squared, surprise = (x.view(by_window) for x in self.imitation_errors(*rows))
+            fit = imitation.behaviour_cloning(
+                squared, surprise, ~window.is_last, agent.actor.continuous, agent.actor.classes
+            )
+            balance = returns.mean().abs() / scale
+            held, errors = imitation.imitation_losses(fit, batch, losses["actor"], balance)
+            losses, metrics = losses | held, metrics | errors
+
+        means = {name: loss.mean() for name, loss in losses.items()}
+        total = torch.stack([agent.loss_weights[name] * x for name, x in means.items()]).sum()
+        metrics |= {f"loss/{name}": x.detach() for name, x in (means | {"total": total}).items()}
+        h, z = rssm.split(features.detach().transpose(0, 1))
+        return Outcome(total, losses, {"h": h, "z": rssm.latent.pack(z)}, statistics, metrics)
 
     def noise(self, batch_size: int, generator: torch.Generator) -> Noise:
         config, latent = self.config, self.agent.world.rssm.latent
@@ -97,174 +178,33 @@ class Objective:
             latent.noise(imagined, generator) * spread,
         )
 
-    def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Outcome:
-        """`batch` holds rows [B, config.window, ...]."""
-        rssm, cloning = self.agent.world.rssm, "cloning" in batch
-        window, statistics = self._standardised(read_window(rssm, batch, self.config))
-        with span("observe"):
-            features, posterior, losses, metrics = self._observe(window, noise)
-        with span("imagine"):
-            losses |= self._imagine(window, features, noise, cloning, statistics, metrics)
-            if cloning:
-                states = (features, posterior)
-                losses |= self._held_to_logs(batch, window, states, losses["actor"], metrics)
-        means = {name: loss.mean() for name, loss in losses.items()}
-        weights = self.agent.loss_weights
-        total = torch.stack([weights[name] * mean for name, mean in means.items()]).sum()
-        metrics |= {f"loss/{name}": x.detach() for name, x in (means | {"total": total}).items()}
-        h, z = rssm.split(features.detach().transpose(0, 1))
-        return Outcome(total, losses, {"h": h, "z": rssm.latent.pack(z)}, statistics, metrics)
-
-    def _observe(self, window: Window, noise: Noise) -> tuple[Tensor, Tensor, Named, Named]:
-        """Features [T, B, F], their posteriors, the world model's losses, and metrics."""
-        agent, config, shape = self.agent, self.config, window.reward.shape
-        embedding = self.embed(window.observation)
-        features, posterior = self.observe(
-            window.start.features(),
-            (window.last_action, embedding.unflatten(0, shape), window.is_first, noise.posterior),
-        )
+    def _world_losses(
+        self, window: Window, embedding: Tensor, features: Tensor, posterior: Tensor
+    ) -> tuple[Named, Named]:
+        """Those [T, B] that have a weight, and metrics."""
+        agent, shape = self.agent, window.reward.shape
         steps = Steps(
-            *(features.flatten(0, 1), posterior.flatten(0, 1), embedding, window.observation),
-            *(window.last_action.flatten(0, 1), window.reward.flatten()),
-            *(window.is_first.flatten(), window.is_terminal.flatten()),
+            features=features.flatten(0, 1),
+            posterior=posterior.flatten(0, 1),
+            embedding=embedding,
+            observation=window.observation,
+            last_action=window.last_action.flatten(0, 1),
+            reward=window.reward.flatten(),
+            is_first=window.is_first.flatten(),
+            is_terminal=window.is_terminal.flatten(),
         )
-        fusable = {key: x for key, x in window.observation.items() if key not in PICTURES}
-        losses = self.term_losses(steps._replace(observation=fusable))
-        for other in self.other_losses:
-            losses |= other(steps)
-        losses = {name: loss.view(shape) for name, loss in losses.items()}
-        metrics = {}
+        numbers = {key: x for key, x in window.observation.items() if key not in PICTURES}
+        losses = self.row_losses(steps._replace(observation=numbers))
+        for stage in self.image_losses:
+            losses |= stage(steps)
+        metrics = {"model/kl": losses["dynamics"].detach().mean()}
+        losses = {name: x.view(shape) for name, x in losses.items() if agent.loss_weights[name]}
         for name in losses.keys() & {"dynamics", "representation"}:
-            kl, metrics["model/kl"] = losses[name], losses[name].detach().mean()
-            kl = kl.mean().expand_as(kl) if config.floor_after_mean else kl
-            losses[name] = kl.clamp(min=config.free_nats)
+            losses[name] = world_model.with_free_nats(self.config, losses[name])
         if agent.user_terms:
             steps = tree_map(lambda rows: rows.unflatten(0, shape), steps)
             losses |= {name: term(agent.world, steps) for name, term in agent.user_terms.items()}
-        return features, posterior, losses, metrics
-
-    def _imagine(
-        self,
-        window: Window,
-        features: Tensor,
-        noise: Noise,
-        cloning: bool,
-        statistics: Named,
-        metrics: Named,
-    ) -> Named:
-        """The actor's and the critic's losses. Adds to `statistics` and `metrics`.
-
-        A tuned entropy and a fading bonus would pull against `cloning`, so they then rest.
-        """
-        agent, config, by_window = self.agent, self.config, (-1, features.shape[1])
-        start = features[self.starts].detach().flatten(0, 1)
-        imagined, action, log_prob, entropy = self.imagine(
-            start, (noise.action.flatten(1, 2), noise.prior.flatten(1, 2))
-        )
-        scores = self._score(window, start, imagined, cloning, statistics)
-        returns = scores.returns.detach()
-        scale = torch.ones_like(returns[0, 0])
-        if config.scale_returns:
-            low_high = updated_return_range(agent.return_range, self.gather(returns))
-            statistics["return_range"], scale = low_high, return_scale(low_high)
-        bonus = config.entropy * entropy
-        if config.entropy_target is not None and not cloning:
-            statistics["entropy_gain"] = exploration.updated_entropy_gain(
-                agent.entropy_gain,
-                self.gather(entropy.detach()).mean(),
-                agent.actor,
-                config.entropy_target,
-            )
-            bonus = agent.entropy_gain.exp() * bonus
-            metrics["actor/entropy_weight"] = agent.entropy_gain.exp() * config.entropy
-        actor_loss = behaviour.actor_loss(config, scores, log_prob, bonus, scale)
-        losses = {"actor": actor_loss.view(by_window), "critic": scores.critic_loss.view(by_window)}
-        if config.weights.replay_value:
-            losses["replay_value"] = self.replay_value_loss(
-                *(features, returns[0].view(by_window)),
-                *(window.reward, window.is_last, window.is_terminal),
-            )
-        metrics |= {
-            "actor/entropy": entropy.detach().mean(),
-            "actor/saturation": (action.abs() > SATURATED).float().mean(),
-            "critic/imagined_return": returns.mean(),
-            "critic/return_scale": scale,
-        }
-        return losses
-
-    def _held_to_logs(
-        self,
-        batch: Mapping[str, Tensor],
-        window: Window,
-        states: tuple[Tensor, Tensor],
-        actor_loss: Tensor,
-        metrics: Named,
-    ) -> Named:
-        """The actor's losses, from features and posteriors [T, B, ...]. Adds to `metrics`."""
-        action = batch["action"][:, -self.config.length :].transpose(0, 1)
-        errors = self.imitation_errors(*(x.detach().flatten(0, 1) for x in (*states, action)))
-        squared, surprise = (error.view_as(window.reward) for error in errors)
-        actor = self.agent.actor
-        loss, trust, worth, error = clone(
-            squared, surprise, ~window.is_last, actor.continuous, actor.classes
-        )
-        weight, guarded = batch["cloning"][:, 0], batch["guarded"][:, 0]
-        logged = weight > 0
-        metrics["actor/cloning_error"] = (error * logged).sum() / logged.sum().clamp(min=1)
-        # Logs of one skill have a narrow range of returns, and dividing by it magnifies the
-        # model's errors. So the two losses are balanced by the returns' size, as in TD3+BC.
-        balance = metrics["critic/imagined_return"].abs() / metrics["critic/return_scale"]
-        return {
-            "actor": actor_loss * torch.where(guarded, trust, 1),
-            "cloning": balance.clamp(min=1) * weight * torch.where(guarded, worth, 1) * loss,
-        }
-
-    def _score(
-        self, window: Window, start: Tensor, imagined: Tensor, cloning: bool, statistics: Named
-    ) -> behaviour.Scores:
-        """Score the features [H, N, F] that were imagined from `start` [N, F]."""
-        # With `value_includes_arrival` the start enters no loss.
-        if not self.config.value_includes_arrival:
-            imagined = torch.cat([start[None], imagined])
-        per_row = self.predict(imagined.flatten(0, 1))
-        if (weights := self.config.rewards).disagreement:
-            ensemble, gather = self.agent.ensemble, self.gather
-            usual = exploration.updated_usual(
-                ensemble.usual_disagreement, gather(per_row.disagreement.detach())
-            )
-            drought = exploration.updated_drought(
-                ensemble.drought, gather(window.reward), gather(window.is_first)
-            ) * (not cloning)
-            statistics["terms.ensemble.usual_disagreement"] = usual
-            statistics["terms.ensemble.drought"] = drought
-            reward = exploration.paid(weights, per_row.reward, per_row.disagreement, usual, drought)
-            per_row = per_row._replace(reward=reward)
-        return self.score(per_row._make(x.unflatten(0, imagined.shape[:2]) for x in per_row))
-
-    def _standardised(self, window: Window) -> tuple[Window, dict[str, Tensor]]:
-        """The window with thumbnails and with rewards in the agent's unit, and new moments."""
-        agent, statistics = self.agent, {}
-        if self.standardise and "vector" in window.observation:
-            vectors = self.gather(window.observation["vector"])
-            statistics["world.encoder.moments"] = updated_moments(
-                agent.world.encoder.moments, vectors, MOMENTS_RATE, typical(vectors)
-            )
-        if (thumbnails := agent.world.encoder.thumbnails) is not None:
-            raw = thumbnails.raw(window.observation["image"])
-            # A window's rows look alike, so its first stands for them.
-            firsts = self.gather(raw[: window.reward.shape[1]])
-            statistics["world.encoder.thumbnails.moments"] = updated_moments(
-                thumbnails.moments, firsts, MOMENTS_RATE
-            )
-            observation = window.observation | {"thumbnail": thumbnails.standardised(raw)}
-            window = window._replace(observation=observation)
-        if self.config.scale_rewards:
-            # Updated before use, so that the first reward after a long drought is not huge.
-            rewards = self.gather(window.reward.view(-1, 1))
-            moments = updated_moments(agent.world.reward_moments, rewards, MOMENTS_RATE)
-            statistics["world.reward_moments"] = moments
-            window = window._replace(reward=window.reward / reward_unit(moments))
-        return window, statistics
+        return losses, metrics
 
 
 def embed(world: WorldModel, observation: dict[str, Tensor]) -> Tensor:
@@ -279,16 +219,15 @@ def observe_step(
     return state.features(), (stats,)
 
 
-def term_losses(agent: Agent, steps: Steps) -> dict[str, Tensor]:
-    """Unweighted losses [N] of rows [N, ...]."""
-    losses: dict[str, Tensor] = {}
-    for term in agent.terms.values():
-        if term.fusable:
-            losses |= term(agent.world, steps)
+def row_losses(agent: Agent, config: LearnerConfig, steps: Steps) -> Named:
+    """All losses [N] that treat each replayed row on its own, as one call of the kernels."""
+    losses = world_model.row_losses(agent.world, config, steps)
+    if "ensemble" in agent.terms:
+        losses["ensemble"] = agent.ensemble.loss(agent.world.rssm, steps)
     if "mask" in steps.observation:
         losses["mask"] = agent.actor.mask_loss(steps.features, steps.observation["mask"])
     return losses
 
 
-def other_loss(term: Term, world: WorldModel, steps: Steps) -> dict[str, Tensor]:
-    return term(world, steps)
+def call(term: nn.Module, steps: Steps) -> Named:
+    return term(steps)

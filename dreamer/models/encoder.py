@@ -21,7 +21,7 @@ class Encoder(nn.Module):
 
     def __init__(self, config: ModelConfig, spaces: Spaces) -> None:
         super().__init__()
-        self.classes = spaces.category_classes
+        self.classes, self.standardises = spaces.category_classes, config.vector.standardise
         # Infinity reads as 19 deviations out or, in the environment's own units, as 160,000.
         self._far = 3.0 if config.vector.standardise else 12.0
         self.register_buffer("moments", unit_moments(spaces.vector_size))

@@ -1,41 +1,18 @@
-"""The user's own encoders and terms, built from the factories that the config names."""
+"""The user's own encoders, built from the factories that the config names."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dreamer.errors import DreamerError, suggest
 from dreamer.models.layers import forbid_tracing
-from dreamer.settings.config import LossWeights, TermConfig
 from dreamer.settings.imports import imported
 from dreamer.spaces import Field, Spaces
 
-if TYPE_CHECKING:
-    from dreamer.models.terms import Steps
-    from dreamer.models.world import WorldModel
-
 EXAMPLE_ROWS = 2
-OUR_LOSSES = {
-    *(field.name for field in dataclasses.fields(LossWeights)),
-    "mask",
-    "cloning",
-    "total",
-}
-
-
-class Sizes(NamedTuple):
-    """What a term's factory is given."""
-
-    features: int
-    embedding: int
-    action: int
-    observation: dict[str, tuple[int, ...]]
 
 
 class UserPart(nn.Module):
@@ -88,29 +65,8 @@ class UserEncoder(UserPart):
         return self.module(unpack(observation, self.field, self._columns))
 
 
-class UserTerm(UserPart):
-    """A loss on whole windows, from the module that `factory(sizes)` returns."""
-
-    def __init__(self, name: str, config: TermConfig, world: WorldModel, spaces: Spaces) -> None:
-        fields = _read_fields(spaces)
-        shapes = {key: user_shape(field) for key, field in fields.items()}
-        sizes = Sizes(world.rssm.feature_size, world.encoder.outputs, spaces.action_size, shapes)
-        super().__init__(f"learner.terms.{name}.factory", config.factory, sizes)
-        self._fields = {key: (field, spaces.columns(field)) for key, field in fields.items()}
-        self.settle()
-
-    def forward(self, world: WorldModel, steps: Steps) -> Tensor:
-        """`steps` are [T, B, ...]. The loss may have any shape; its mean counts."""
-        by_key = {key: unpack(steps.observation, *at) for key, at in self._fields.items()}
-        loss = self.module(world, steps._replace(observation=by_key))
-        if not (isinstance(loss, Tensor) and loss.is_floating_point()):
-            found = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
-            raise DreamerError(f"{self.setting} must give a tensor of floats, not {found}.")
-        return loss.float()
-
-
 def build_user_encoders(factories: Mapping[str, str], spaces: Spaces) -> nn.ModuleList:
-    fields = _read_fields(spaces)
+    fields = read_fields(spaces)
     for key in factories.keys() - fields.keys():
         raise DreamerError(f"model.encoders: '{key}' is not observed. {suggest(key, fields)}")
     return nn.ModuleList(
@@ -118,20 +74,6 @@ def build_user_encoders(factories: Mapping[str, str], spaces: Spaces) -> nn.Modu
         for key, field in fields.items()
         if key in factories
     )
-
-
-def build_user_terms(
-    configs: Mapping[str, TermConfig], world: WorldModel, spaces: Spaces
-) -> nn.ModuleDict:
-    """Those that have a weight above 0."""
-    terms = nn.ModuleDict()
-    for name in sorted(configs):  # The optimiser's state is stored in this order.
-        if name in OUR_LOSSES:
-            raise DreamerError(f"learner.terms.{name} is the name of a built-in loss. Rename it.")
-        if configs[name].weight:
-            # Past `add_module`, which refuses such names as `values` and `train`.
-            terms._modules[name] = UserTerm(name, configs[name], world, spaces)
-    return terms
 
 
 def user_shape(field: Field) -> tuple[int, ...]:
@@ -163,5 +105,5 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = training
 
 
-def _read_fields(spaces: Spaces) -> dict[str, Field]:
+def read_fields(spaces: Spaces) -> dict[str, Field]:
     return {field.name(): field for field in spaces.observations if field.kind != "excluded"}

@@ -11,7 +11,7 @@ from dreamer.diagnose import play
 from dreamer.diagnosis.measures import discounted_sums, measure
 from dreamer.diagnosis.page import page
 from dreamer.diagnosis.verdict import checks, suspect
-from dreamer.models.agent import Agent
+from dreamer.learning.agent import Agent
 from dreamer.runs.checkpoints import load_newest
 
 RISING = [1.0, 2.0, 3.0, 4.0]

@@ -19,8 +19,8 @@ from support import (
 
 from dreamer.collection.acting import Acting
 from dreamer.kernels.execution import Fused
-from dreamer.learning.cloning import clone
 from dreamer.learning.filtering import fill_latents
+from dreamer.learning.imitation import behaviour_cloning
 from dreamer.records import allocate, row_layout
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.logged import MixedReplay
@@ -96,7 +96,7 @@ def test_the_held_out_error_sees_only_held_out_rows(folder):
 def test_predictable_logs_pull_harder_and_leave_less_to_imagination():
     squared = torch.tensor([[0.01, 1.0], [0.03, 0.6], [50.0, 50.0]], requires_grad=True)
     acted = torch.tensor([[True, True], [True, True], [False, False]])
-    loss, trust, worth, error = clone(squared, torch.zeros(3, 2), acted, 2, ())
+    loss, trust, worth, error = behaviour_cloning(squared, torch.zeros(3, 2), acted, 2, ())
     assert error.tolist() == pytest.approx([0.01, 0.4])
     assert loss.tolist() == pytest.approx([math.log(11), math.log(401)])
     assert trust.tolist() == pytest.approx([0.1, 1])
@@ -108,12 +108,12 @@ def test_predictable_logs_pull_harder_and_leave_less_to_imagination():
 @pytest.mark.parametrize(("continuous", "classes"), [(0, (2,)), (0, (18, 3)), (4, (5,)), (4, ())])
 def test_random_logs_are_as_little_worth_copying_whatever_the_actions(continuous, classes):
     squared, surprise = torch.tensor([[[continuous / 3]], [[math.log(math.prod(classes))]]])
-    random = clone(squared, surprise, torch.ones(1, 1), continuous, classes)
-    assert (random.error.item(), random.worth.item()) == pytest.approx((1 / 3, 0.027))
+    random = behaviour_cloning(squared, surprise, torch.ones(1, 1), continuous, classes)
+    assert (random.error.item(), random.cloning_weight.item()) == pytest.approx((1 / 3, 0.027))
 
 
 def test_offline_what_is_imagined_from_predictable_logs_counts_for_less(monkeypatch):
-    monkeypatch.setattr("dreamer.learning.cloning.TRUSTED_ERROR", 1000)
+    monkeypatch.setattr("dreamer.learning.imitation.TRUSTED_ERROR", 1000)
     learner = awaken(make_learner(*AS_WHILE_CLONING))
     batch, noise = random_batch(learner), learner.noise(0)
     plain = learner.objective(batch, noise).losses["actor"]

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 from dreamer.errors import DreamerError
 from dreamer.kernels.execution import Fused
-from dreamer.learning.exploration import paid, updated_drought
-from dreamer.models.terms import Steps
+from dreamer.learning.exploration import updated_drought, with_intrinsic_reward
+from dreamer.learning.world_model import Steps
 from dreamer.settings.config import RewardWeights
 
 EXPLORING = ("model.ensemble.members=3", "learner.rewards.disagreement=1")
@@ -29,9 +29,12 @@ def test_disagreement_is_the_spread_of_the_members_and_is_paid_about_its_mean():
     # Four variables, each with variance (4 + 1 + 9) / 3.
     assert ensemble.disagreement(torch.ones(1, 16)).item() == pytest.approx((4 * 14 / 3) ** 0.5)
     arguments = (*torch.tensor([[4.0, 4], [1, 3], [2, 2]]), torch.tensor(0.5))
-    assert paid(RewardWeights(0.5, 2, False), *arguments).tolist() == [1, 3]
-    assert paid(RewardWeights(0.5, 2, True), *arguments).tolist() == [2 - 1 / 64, 2 + 1 / 64]
-    assert paid(RewardWeights(0, 2, True), *arguments).tolist() == [-1, 1]
+    assert with_intrinsic_reward(RewardWeights(0.5, 2, False), *arguments).tolist() == [1, 3]
+    assert with_intrinsic_reward(RewardWeights(0.5, 2, True), *arguments).tolist() == [
+        2 - 1 / 64,
+        2 + 1 / 64,
+    ]
+    assert with_intrinsic_reward(RewardWeights(0, 2, True), *arguments).tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +71,7 @@ def test_the_members_learn_the_posterior_mean_and_disagree_away_from_the_data():
     optimiser = torch.optim.Adam(ensemble.parameters(), 1e-2)
     for _ in range(200):
         optimiser.zero_grad()
-        ensemble(agent.world, steps)["ensemble"].mean().backward()
+        ensemble.loss(agent.world.rssm, steps).mean().backward()
         optimiser.step()
     assert_close(ensemble.members[1](h)[1:], h[1:, :4], atol=0.15, rtol=0)
     assert ensemble.disagreement(-h).min() > 3 * ensemble.disagreement(h).max()

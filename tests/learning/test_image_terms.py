@@ -14,8 +14,8 @@ from support import (
 from torch.testing import assert_close
 
 from dreamer.kernels.execution import Fused
+from dreamer.learning.world_model import Steps
 from dreamer.models.images import ImageDecoder, centred
-from dreamer.models.terms import Steps
 
 DECODER_FREE = "model.image.objective=agreement"
 
@@ -52,7 +52,7 @@ def test_agreement_is_the_distance_of_the_correlations_from_the_identity():
     features, embedding = torch.randn(40, agent.world.rssm.feature_size), torch.randn(40, size) + 3
     embedding.requires_grad_()
     steps = Steps(features, None, embedding, {}, None, torch.zeros(40), None, None)
-    loss = term(agent.world, steps)["agreement"]
+    loss = term(steps)["agreement"]
 
     guess = features @ term.projection.detach().T
     correlations = np.corrcoef(guess.T, embedding.detach().T)[:size, size:]

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from support import RECIPES, awaken, make_learner, random_batch
 from torch.testing import assert_close
 
-from dreamer.learning.behaviour import predict, score
+from dreamer.learning.actor_critic import predict, score
 from dreamer.learning.window import read_window
 from dreamer.models.rssm import State
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from support import CHOICE, CPU, IMAGE, STATE_SPACES, TESTS
 
+from dreamer.learning.agent import Agent
 from dreamer.learning.learner import Learner
 from dreamer.learning.objective import Noise
-from dreamer.models.agent import Agent
 from dreamer.spaces import Field, Spaces
 from dreamer.system.devices import Placement
 from dreamer.training.run_settings import load_config

@@ -16,7 +16,7 @@ from support import (
 from torch.testing import assert_close
 
 from dreamer.collection.acting import Acting
-from dreamer.models.agent import Agent
+from dreamer.learning.agent import Agent
 from dreamer.models.images import DoublingConv
 from dreamer.models.layers import BlockLinear, Conv, Linear, RMSNorm
 from dreamer.models.rssm import State

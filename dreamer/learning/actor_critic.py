@@ -1,4 +1,4 @@
-"""The actor's and critic's part of the objective. Time is the first axis throughout.
+"""The actor's and the critic's losses. Time is the first axis throughout.
 
 `frozen` is a detached view of `agent`: gradients pass through it to its inputs and stop there.
 """
@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dreamer.learning.agent import Agent
+from dreamer.learning.window import Window
 from dreamer.maths.returns import lambda_returns
 from dreamer.models.actor import Actor
-from dreamer.models.agent import Agent
 from dreamer.models.rssm import RSSM
 from dreamer.settings.config import LearnerConfig
 
@@ -115,15 +116,14 @@ def replay_value_loss(
     starts: slice,
     features: Tensor,
     imagined_returns: Tensor,
-    reward: Tensor,
-    is_last: Tensor,
-    is_terminal: Tensor,
+    window: Window,
 ) -> Tensor:
     """[T - 1, B]: the critic's fit to returns along real rows [T, B, ...].
 
     The rows `starts` bootstrap from their `imagined_returns` [S, B], and others from the critic.
     The features keep their gradient, so this trains the world model too.
     """
+    reward, is_last, is_terminal = window.reward, window.is_last, window.is_terminal
     output = agent.critic(features)
     bootstrap = agent.critic.mean(output.detach()).clone()
     bootstrap[starts] = imagined_returns

@@ -6,7 +6,7 @@ model can be trusted and the actions are not worth copying. The actor's own erro
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,12 +21,12 @@ TRUSTED_ERROR = 0.1  # From here on, imagination counts in full, and cloning eve
 RANDOM_ERROR = 1 / 3  # Of uniform actions. Uniform choices are scaled to the same.
 
 
-class Cloning(NamedTuple):
+class Imitation(NamedTuple):
     """[B] each, for B windows."""
 
     loss: Tensor
-    trust: Tensor  # From 0 to 1: the weight of what is imagined from the window.
-    worth: Tensor  # From 0 to 1: the weight of its actions.
+    imagination_weight: Tensor  # From 0 to 1, for what is imagined from the window.
+    cloning_weight: Tensor  # From 0 to 1, for its actions.
     error: Tensor
 
 
@@ -39,9 +39,9 @@ def imitation_errors(
     return actor.imitation_errors(likeliest.features(), action)
 
 
-def clone(
+def behaviour_cloning(
     squared_error: Tensor, surprise: Tensor, acted: Tensor, continuous: int, classes: Sequence[int]
-) -> Cloning:
+) -> Imitation:
     """From the errors [T, B] of `Actor.imitation_errors`, at the rows that `acted`.
 
     The logarithm of a mean square is a Gaussian likelihood whose variance is fitted to the window,
@@ -56,4 +56,23 @@ def clone(
         continuous + len(classes)
     )
     variety = error / TRUSTED_ERROR
-    return Cloning(loss, variety.clamp(max=1), variety.clamp(min=1) ** -3, error)
+    return Imitation(loss, variety.clamp(max=1), variety.clamp(min=1) ** -3, error)
+
+
+def imitation_losses(
+    imitation: Imitation, batch: Mapping[str, Tensor], actor_loss: Tensor, balance: Tensor
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The actor's two losses on a batch with logged rows, and metrics.
+
+    Logs of one skill have a narrow range of returns, and dividing by it magnifies the model's
+    errors. So, as in TD3+BC, cloning grows by `balance`: the returns' size over their range.
+    """
+    weight, guarded = batch["cloning"][:, 0], batch["guarded"][:, 0]
+    cloning = balance.clamp(min=1) * weight * torch.where(guarded, imitation.cloning_weight, 1)
+    losses = {
+        "actor": actor_loss * torch.where(guarded, imitation.imagination_weight, 1),
+        "cloning": cloning * imitation.loss,
+    }
+    logged = weight > 0
+    error = (imitation.error * logged).sum() / logged.sum().clamp(min=1)
+    return losses, {"actor/cloning_error": error}
