@@ -1,7 +1,9 @@
 """Turns the objects that are given to `fit` into settings that other processes can follow."""
 
 import functools
+import io
 import os
+import pkgutil
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +15,9 @@ import torch
 
 from dreamer.errors import DreamerError
 from dreamer.settings.imports import CODE_KEYS, PASSED, Passed, replace_code
+
+# Code may hold a few on purpose. Half of all that there are, or many, are a copy of the lot.
+FEW_VARIABLES, MANY_VARIABLES = 3, 12
 
 
 def as_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,7 +41,10 @@ def as_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         taken.add((key, label))
         return passed(key, label, code, inner)
 
-    return {key: _plain(key, value) for key, value in replace_code(given, name).items()}
+    settings = {key: _plain(key, value) for key, value in replace_code(given, name).items()}
+    for key, value in settings.items():
+        _refuse_environment_copy(key, repr(value).encode())
+    return settings
 
 
 def passed(key: str, label: str, value: Any, code: Any) -> Passed:
@@ -45,10 +53,11 @@ def passed(key: str, label: str, value: Any, code: Any) -> Passed:
     by_value = module if module and not _findable(module.__name__) else None
     if by_value:
         cloudpickle.register_pickle_by_value(by_value)
+    file = io.BytesIO()
     try:
         # With its ids, loading a class here would overwrite the methods of the caller's own.
         with mock.patch("cloudpickle.cloudpickle._get_or_create_tracker_id", return_value=None):
-            return Passed.of(PASSED + label, cloudpickle.dumps(value))
+            _Pickler(file).dump(value)
     except Exception as error:
         raise DreamerError(
             f"{key}: {label} cannot be sent to another process ({error}). Let it open files, "
@@ -57,6 +66,28 @@ def passed(key: str, label: str, value: Any, code: Any) -> Passed:
     finally:
         if by_value:
             cloudpickle.unregister_pickle_by_value(by_value)
+    _refuse_environment_copy(f"{key}: {label}", file.getvalue())
+    return Passed.of(PASSED + label, file.getvalue())
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Stores the environment variables by name, so that whoever loads them gets their own."""
+
+    def reducer_override(self, value: Any) -> Any:
+        for name in ("environ", "environb"):
+            if value is getattr(os, name):
+                return pkgutil.resolve_name, (f"os:{name}",)
+        return super().reducer_override(value)
+
+
+def _refuse_environment_copy(subject: str, stored: bytes) -> None:
+    """A copy can be of any type, so this looks for the variables in what would be stored."""
+    held = sum(name in stored and value in stored for name, value in os.environb.items() if value)
+    if held > max(FEW_VARIABLES, min(MANY_VARIABLES, len(os.environb) // 2)):
+        raise DreamerError(
+            f"{subject} holds a copy of {held} environment variables, which would be stored in the "
+            "run with any secrets among them. Read os.environ inside the function or class instead."
+        )
 
 
 def _defined(code: Any) -> Any:
