@@ -1,5 +1,6 @@
 """Draw learning curves: a panel per task, the mean over seeds within their range."""
 
+import io
 import itertools
 import logging
 import math
@@ -13,9 +14,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from dreamer.cli.command import read_settings, run_command
-from dreamer.errors import DreamerError, explain, suggest, user_path
-from dreamer.plots.curves import Curve, Task, find_runs, run_curves
+from dreamer.cli.output import write_output
+from dreamer.errors import DreamerError, suggest, user_path
+from dreamer.plots.curves import Curve, Task, find_runs, run_curves, stored_config
 from dreamer.plots.published import plain, reference_curves
+from dreamer.plots.text import keep_literal
 
 log = logging.getLogger("dreamer.plot")  # As a command, its name is `__main__`.
 
@@ -28,7 +31,7 @@ MARKERS = "os^vDPX*<>hp"
 class Settings:
     runs: list[str]
     out: str
-    x: Literal["frames", "seconds"]
+    x: Literal["frames", "updates", "seconds"]
     metric: str
     reference: str | None
     methods: list[str]
@@ -49,7 +52,8 @@ def draw(
         for index, curve in enumerate(curves):
             label, dashes = textwrap.fill(curve.label, 48), ("-", "-.", ":")[index // 10 % 3]
             _add(axes, curve, True, color=f"C{index}", ls=dashes, marker=".", lw=2, label=label)
-        axes.legend(fontsize="small")
+        # Left to find the lines itself, it would leave out one whose name starts with _.
+        axes.legend(axes.lines, [line.get_label() for line in axes.lines], fontsize="small")
         in_view = [curve for curve in published.get(plain(task), []) if curve.x[0] <= end]
         for curve in in_view:
             colour, marker = method_looks[curve.label]
@@ -73,6 +77,7 @@ def draw(
             frameon=False,
         )
         figure.set_figheight(3.4 * rows + 0.2 * math.ceil(len(method_lines) / (3 * columns)))
+    keep_literal(figure)
     return figure
 
 
@@ -90,24 +95,25 @@ def main() -> None:
         raise DreamerError("Published scores are by frames; drop reference, or use x=frames.")
     if settings.methods and not settings.reference:
         raise DreamerError("methods chooses among published scores; add reference=FILE.csv.")
-    ours = run_curves(find_runs(settings.runs), settings.x, settings.metric)
+    runs, x = find_runs(settings.runs), settings.x
+    if x == "frames" and not settings.reference and all(stored_config(r).axis != x for r in runs):
+        x = "updates"  # Offline runs have no frames.
+    ours = run_curves(runs, x, settings.metric)
     published = {}
     if settings.reference:
         published = reference_curves(user_path(settings.reference), settings.methods)
         for name, obs in (task for task in ours if plain(task) not in published):
             hint = suggest(name, (task for task, seen in published if seen == obs), otherwise=" ")
             log.warning("The reference has no scores for %s from %s. %s", name, obs, hint)
-    figure = draw(ours, published, settings.x, settings.metric)
+    figure = draw(ours, published, x, settings.metric)
     out = user_path(settings.out)
-    if not out.suffix:  # Matplotlib would write to another name.
+    if not out.suffix:
         raise DreamerError(f"out={out} names no kind of picture. Give a file such as curves.png.")
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(out, dpi=110)
-    except OSError as error:
-        raise DreamerError(f"Cannot write out={out}. {explain(error)}") from None
+        figure.savefig(picture := io.BytesIO(), format=out.suffix[1:], dpi=110)
     except (ValueError, RuntimeError) as error:  # A format that is unknown, or needs TeX.
         raise DreamerError(f"Cannot write out={out}: {error}") from None
+    write_output(out, picture.getvalue())
     print(f"Wrote {out}")
 
 

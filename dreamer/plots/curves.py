@@ -49,18 +49,22 @@ def find_runs(patterns: Sequence[str]) -> list[Path]:
     return sorted(set(runs))
 
 
+def stored_config(run: Path) -> Config:
+    try:
+        stored = upgrade({"config": yaml.safe_load((run / CONFIG).read_bytes())})
+        return parse(Config, stored["config"])
+    except FileNotFoundError:
+        raise DreamerError(f"{run} has no {CONFIG}. Give a run directory.") from None
+    except (DreamerError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+        raise DreamerError(f"{run / CONFIG} is damaged; mend it. {cause}") from None
+
+
 def run_curves(runs: Sequence[Path], x: str, metric: str) -> dict[Task, list[Curve]]:
     """Per task, a curve for each distinct config: the mean over its seeds, within their range."""
     groups: dict[Task, dict[str, tuple[dict[str, Any], list[np.ndarray]]]] = defaultdict(dict)
     for run in runs:
-        try:
-            stored = upgrade({"config": yaml.safe_load((run / CONFIG).read_bytes())})
-            config = parse(Config, stored["config"])
-        except FileNotFoundError:
-            raise DreamerError(f"{run} has no {CONFIG}. Give a run directory.") from None
-        except (DreamerError, yaml.YAMLError) as error:
-            cause = " ".join(str(error).split())
-            raise DreamerError(f"{run / CONFIG} is damaged; mend it. {cause}") from None
+        config = stored_config(run)
         flat = flatten(dataclasses.asdict(config)).items()
         settings = {k: v for k, v in flat if not k.startswith(INCIDENTAL) and v != {}}
         by_config = groups[config.env.name, config.env.obs]

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dreamer.plots.text import keep_literal
+
 MOST_PANELS, COLUMNS = 24, 4
 
 
@@ -30,4 +32,5 @@ def write_traces(
         if index + columns >= len(names):
             axes.set_xlabel("agent step")
     figure.legend(*axes.get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False)
+    keep_literal(figure)
     figure.savefig(path, dpi=90)

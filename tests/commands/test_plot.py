@@ -1,11 +1,18 @@
+import json
+from xml.etree import ElementTree
+
+import matplotlib
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
-from support import command, toy, train_here
+from support import command, run_main, toy, train_here
 
+from dreamer import plot
 from dreamer.errors import DreamerError
 from dreamer.plots.curves import find_runs, join_seeds, run_curves, tell_apart
 from dreamer.plots.published import reference_curves
+from dreamer.plots.traces import write_traces
 
 SCORES = """method,obs,task,frames,mean,std,seeds
 sac,state,walker-walk,4000,30.5,5.5,3
@@ -93,3 +100,50 @@ def test_the_command_draws_a_run_over_the_published_scores_in_its_range(walker_r
     colours = {colour[:3] for _, colour in Image.open(tmp_path / "new/curve.png").getcolors(10**6)}
     assert {(31, 119, 180), (255, 127, 14)} <= colours  # Matplotlib's first two.
     assert (44, 160, 44) not in colours
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("run")
+    train_here(run_dir, *toy("Counter"), "collector=inline", "frames=40", "train_ratio=0")
+    return (run_dir / "config.yaml").read_text()
+
+
+def write_run(run_dir, config, rows):
+    run_dir.mkdir()
+    (run_dir / "config.yaml").write_text(yaml.safe_dump(config))
+    (run_dir / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.fixture
+def drawn_texts(tmp_path, monkeypatch):
+    """Those of out.svg. A formula is drawn in pieces, and so is not among them."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(matplotlib.rcParams, "svg.fonttype", "none")
+    return lambda: {each.text for each in ElementTree.parse("out.svg").iterfind(".//{*}text")}
+
+
+@pytest.mark.parametrize("text", ["$5_to_$9", "_$x$", r"a\$b"])
+def test_users_text_is_drawn_as_written(text, settings, drawn_texts, tmp_path):
+    for name, price in (("a", text), ("b", "free")):
+        config = yaml.safe_load(settings) | {"recipe": "_mine"}
+        config["env"] |= {"id": text, "kwargs": {"price": price}}
+        write_run(tmp_path / name, config, [{"frames": 4000, text: 1}])
+    (tmp_path / "scores.csv").write_text(SCORES.replace("sac", text).replace("walker-walk", text))
+    (tmp_path / "out.svg").symlink_to("scores.csv")  # It is replaced, not written through.
+    run_main(plot, "runs=[a,b]", f"metric='{text}'", "out=out.svg", "reference=scores.csv")
+    assert {text, f"{text} from state", f"_mine price={text} (1 seed)"} <= drawn_texts()
+    assert (tmp_path / "out.svg").read_text().count(f">{text}<") == 2  # The metric, and the method.
+    assert (tmp_path / "scores.csv").read_text().startswith("method")
+
+    write_traces(tmp_path / "out.svg", [text], *np.zeros((2, 5, 1)), observed=2)
+    assert text in drawn_texts()
+
+
+def test_offline_runs_are_drawn_against_updates(settings, drawn_texts, tmp_path):
+    config = yaml.safe_load(settings) | {"frames": 0}
+    config["data"] |= {"path": "logs", "updates": 2000}
+    rows = [{"frames": 0, "updates": n, "eval/frames": 0, "eval/return": 1} for n in (1000, 2000)]
+    write_run(tmp_path / "a", config, rows)
+    run_main(plot, "runs=[a]", "metric=eval/return", "out=out.svg")
+    assert {"updates", "2k"} <= drawn_texts()
