@@ -21,6 +21,7 @@ from dreamer.runs.checkpoints import Choice, load_for_use
 from dreamer.spaces import FAR, Field, Spaces
 
 TIMED_STEPS = 200
+OPSET, IR_VERSION = 20, 9  # The newest that onnxruntime 1.17 takes.
 
 
 @dataclass(frozen=True)
@@ -134,9 +135,11 @@ def export_onnx(
             input_names=list(example),
             output_names=[*(_port("action", field) for field in graph.outputs), "next_state"],
             dynamic_shapes=(tuple({0: "batch"} for _ in example),),
+            opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
+    program.model.ir_version = IR_VERSION
     program.model.metadata_props.update(
         {"dreamer_format": "1", "action_repeat": str(action_repeat)}
     )

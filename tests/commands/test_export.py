@@ -4,6 +4,7 @@ import shlex
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from support import ROOT, SMALL_RUN, awaken, make_learner, python, small_config, toy
@@ -62,6 +63,9 @@ def test_onnx_alone_gives_the_same_actions_for_100_steps(overrides, tmp_path):
     result = python("-c", REPLAY, tmp_path)
     assert result.returncode == 0, result.stderr
     assert str(ROOT).encode() not in model
+    onnx.checker.check_model(proto := onnx.load_from_string(model))
+    # The limits of onnxruntime 1.17.
+    assert (proto.ir_version, [opset.version for opset in proto.opset_import]) == (9, [20])
 
 
 def test_a_policy_is_recurrent_and_batches():
