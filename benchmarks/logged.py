@@ -5,12 +5,14 @@ Arguments of the form key=value go to the runs that are scored, not to those tha
 """
 
 import argparse
+import fcntl
 import json
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +42,15 @@ def run(command: str, folder: Path, *settings: str) -> None:
         words = [sys.executable, "-m", f"dreamer.{command}", *" ".join(settings).split()]
         if subprocess.call([*words, f"run_dir={folder}"], stdout=output, stderr=output):
             sys.exit(f"{command} failed. See {log}.")
+
+
+@contextmanager
+def alone_at(path: Path) -> Iterator[None]:
+    """Several of these commands may share an output folder. The second finds the work done."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"{path.name}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def logged_values(run_dir: Path, key: str) -> list[float]:
@@ -146,23 +157,29 @@ def measure(name: str, method: str, seed: int, out: Path, overrides: list[str]) 
     row, data, folder = ROWS[name], out / "data" / name, out / f"{name}-{method}-{seed}"
     settings = " ".join([row.env, QUIET, row.length, f"seed={seed}", *overrides])
     result, with_data = folder.with_suffix(".json"), f"{settings} data.path={data}"
-    if result.exists() and (stored := json.loads(result.read_text()))["settings"] == settings:
-        return stored["score"]
-    if method == "cloning":
-        score = cloned_score(load_config(with_data.split()), row.metric)
-    else:
-        without = " ".join(word for word in settings.split() if not word.startswith("data."))
-        run("train", folder, with_data if method == "logged" else without)
-        score = logged_values(folder, f"eval/{row.metric}")[-1]
-    result.write_text(json.dumps({"settings": settings, "score": score}))
+    with alone_at(folder):
+        if result.exists() and (stored := json.loads(result.read_text()))["settings"] == settings:
+            return stored["score"]
+        if method == "cloning":
+            score = cloned_score(load_config(with_data.split()), row.metric)
+        else:
+            without = " ".join(word for word in settings.split() if not word.startswith("data."))
+            run("train", folder, with_data if method == "logged" else without)
+            score = logged_values(folder, f"eval/{row.metric}")[-1]
+        result.write_text(json.dumps({"settings": settings, "score": score}))
     return score
+
+
+def prepare_data(row: Row, data: Path) -> None:
+    with alone_at(data):
+        if not (done := data.with_suffix(".done")).exists():
+            row.make_data(row.env, data)
+            done.touch()
 
 
 def table_line(name: str, options: argparse.Namespace) -> str:
     row, data = ROWS[name], options.out / "data" / name
-    if not (done := data.with_suffix(".done")).exists():
-        row.make_data(row.env, data)
-        done.touch()
+    prepare_data(row, data)
     config = load_config([*row.env.split(), f"data.path={data}"])
     source = open_source(config)
     returns = whole_returns(read_source(source, config, source.describe()[0]))

@@ -1,5 +1,8 @@
+import importlib
 import json
 import runpy
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from support import ROOT, SMALL_RUN, python
@@ -34,6 +37,26 @@ def test_the_summary_drops_the_outer_quarters_and_resamples_within_tasks():
     # Whichever seeds are drawn, the middle half is the two middle tasks.
     scores = np.array([[0, 0], [10, 10], [20, 40], [1000, 1000]])
     assert summary(scores) == "Mean 260, interquartile mean 20 (95% interval 15 to 25)."
+
+
+def test_two_logged_benchmarks_in_one_folder_do_each_piece_of_work_once(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    logged, work = importlib.import_module("logged"), []
+
+    def slowly(*what):
+        work.append(what[0])
+        time.sleep(0.3)  # For the other to catch up.
+
+    monkeypatch.setattr(logged, "run", slowly)
+    monkeypatch.setattr(logged, "logged_values", lambda *_: [7])
+
+    def benchmark(_):
+        logged.prepare_data(logged.Row("data", slowly, "", max), tmp_path / "data/hopper")
+        return logged.measure("hopper", "logged", 1, tmp_path, [])
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(benchmark, range(2))) == [7, 7]
+    assert work == ["data", "train"]
 
 
 def test_the_idle_share_counts_gaps_between_overlapping_gpu_work(tmp_path, monkeypatch):
