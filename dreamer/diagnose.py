@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Annotated
 
 import torch
+from annotated_types import Ge, Le
 
 from dreamer.api.policy import restored
 from dreamer.cli.command import read_settings, run_command
@@ -19,19 +20,18 @@ from dreamer.learning.agent import Agent
 from dreamer.records import allocate_columns
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
 from dreamer.runs.metrics import read_metrics
-from dreamer.settings.config import Whole
-from dreamer.settings.schema import Range
+from dreamer.settings.declaration import Whole, setting
 from dreamer.system.devices import configure_process
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    run_dir: str
-    checkpoint: Choice
-    trust: bool
-    steps: Annotated[int, Range(20, 100_000)]
-    seed: Whole
-    out: str | None
+    run_dir: str = setting(None, "the run to diagnose")
+    checkpoint: Choice = setting("latest", "the best is by evaluation return")
+    trust: bool = setting(False, "lets a run that someone else made run the code that it names")
+    steps: Annotated[int, Ge(20), Le(100_000)] = setting(3000, "to play; several episodes' worth")
+    seed: Whole = setting(0, "of the episodes, and of what is imagined")
+    out: str | None = setting(None, "null writes diagnosis.html into the run directory")
 
 
 def play(checkpoint: Checkpoint, agent: Agent, steps: int, seed: int) -> dict[str, torch.Tensor]:

@@ -105,10 +105,10 @@ def _returns(
 
     def with_bonus(reward: Tensor, state: State) -> Tensor:
         """The critic has learnt whatever the actor is paid."""
-        if not (config.rewards.disagreement and agent.ensemble.usual_disagreement):
+        if not (config.rewards.disagreement and agent.ensemble.mean_disagreement):
             return config.rewards.task * reward
         ensemble = agent.ensemble
-        novelty = ensemble.disagreement(state.h), ensemble.usual_disagreement, ensemble.drought
+        novelty = ensemble.disagreement(state.h), ensemble.mean_disagreement, ensemble.drought
         return unit * with_intrinsic_reward(config.rewards, reward / unit, *novelty)
 
     def value(state: State) -> Tensor:

@@ -20,7 +20,7 @@ class Agent(nn.Module):
     """A world model with the terms that train it, and an actor and a critic that learn in it."""
 
     return_range: Tensor  # [2]: moving 5th and 95th percentiles of imagined returns
-    entropy_gain: Tensor  # The logarithm of the tuned entropy weight over the configured one.
+    log_alpha: Tensor  # The logarithm of the tuned entropy weight over the configured one.
 
     def __init__(
         self, config: ModelConfig, learner: LearnerConfig, spaces: Spaces, device: torch.device
@@ -43,7 +43,7 @@ class Agent(nn.Module):
                 self.terms["ensemble"] = Ensemble(config, self.world.rssm)
             self.user_terms = build_user_terms(learner.terms, self.world, spaces)
             self.register_buffer("return_range", torch.zeros(2))
-            self.register_buffer("entropy_gain", torch.zeros(()))
+            self.register_buffer("log_alpha", torch.zeros(()))
         self.loss_weights = loss_weights(config, learner, spaces)
         self.reconstructs_images = config.image.objective == "reconstruction"
 

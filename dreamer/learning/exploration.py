@@ -13,13 +13,9 @@ from dreamer.learning.world_model import Steps
 from dreamer.models.actor import Actor
 from dreamer.models.layers import MLP, Linear
 from dreamer.models.rssm import RSSM
-from dreamer.settings.config import ModelConfig, RewardWeights
+from dreamer.settings.config import LearnerConfig, ModelConfig, RewardWeights
 
-RATE = 0.02  # Of the running means.
 FADING_POWER = 6  # Half of the bonus is left when a tenth of the steps are rewarded.
-ENTROPY_RATE = 0.01
-CHOICE_ENTROPY = 0.4  # The target, as a share of a uniform choice's.
-LEAST_GAIN, MOST_GAIN = -6.0, 4.0  # So that it returns soon from a hopeless target.
 
 
 class Ensemble(nn.Module):
@@ -28,7 +24,7 @@ class Ensemble(nn.Module):
     h has seen the last state and action, but not the observation. No gradient reaches the model.
     """
 
-    usual_disagreement: Tensor  # Its running mean in imagination; 0 before the first update.
+    mean_disagreement: Tensor  # Its running mean in imagination; 0 before the first update.
     drought: Tensor  # The running share of replayed steps for which the task paid nothing.
 
     def __init__(self, config: ModelConfig, rssm: RSSM) -> None:
@@ -38,7 +34,7 @@ class Ensemble(nn.Module):
             nn.Sequential(MLP(style, h_size, width), Linear(style, width, z_size))
             for _ in range(config.ensemble.members)
         )
-        self.register_buffer("usual_disagreement", torch.zeros(()))
+        self.register_buffer("mean_disagreement", torch.zeros(()))
         self.register_buffer("drought", torch.ones(()))
 
     def loss(self, rssm: RSSM, steps: Steps) -> Tensor:
@@ -58,7 +54,7 @@ class Ensemble(nn.Module):
 
 
 def with_intrinsic_reward(
-    weights: RewardWeights, reward: Tensor, disagreement: Tensor, usual: Tensor, drought: Tensor
+    weights: RewardWeights, reward: Tensor, disagreement: Tensor, mean: Tensor, drought: Tensor
 ) -> Tensor:
     """The reward that the actor learns from.
 
@@ -66,28 +62,34 @@ def with_intrinsic_reward(
     """
     fades = weights.fading and weights.task > 0 and weights.disagreement > 0
     bonus = weights.disagreement * (drought**FADING_POWER if fades else 1)
-    return weights.task * reward + bonus * (disagreement / usual - 1)
+    return weights.task * reward + bonus * (disagreement / mean - 1)
 
 
 def updated_statistics(
-    ensemble: Ensemble, disagreement: Tensor, window: Window, gather: Gather
+    rate: float, ensemble: Ensemble, disagreement: Tensor, window: Window, gather: Gather
 ) -> tuple[Tensor, Tensor]:
-    old, new = ensemble.usual_disagreement, gather(disagreement).mean()
-    drought = updated_drought(ensemble.drought, gather(window.reward), gather(window.is_first))
-    return torch.where(old > 0, old.lerp(new, RATE), new), drought
+    old, new = ensemble.mean_disagreement, gather(disagreement).mean()
+    drought = updated_drought(
+        ensemble.drought, gather(window.reward), gather(window.is_first), rate
+    )
+    return torch.where(old > 0, old.lerp(new, rate), new), drought
 
 
-def updated_drought(drought: Tensor, reward: Tensor, is_first: Tensor) -> Tensor:
+def updated_drought(drought: Tensor, reward: Tensor, is_first: Tensor, rate: float) -> Tensor:
     """A step paid nothing if it ties for the batch's lowest reward, and that is 0 or a cost."""
     lowest = torch.where(is_first, 0, reward).min().clamp(max=0)
     share = ((reward == lowest) & ~is_first).sum() / (~is_first).sum().clamp(min=1)
-    return drought.lerp(share, RATE)
+    return drought.lerp(share, rate)
 
 
-def updated_entropy_gain(gain: Tensor, entropy: Tensor, actor: Actor, target: float) -> Tensor:
-    """`entropy` is of the whole action, and `target` of each continuous value."""
-    wanted = target * actor.continuous + CHOICE_ENTROPY * sum(map(math.log, actor.classes))
-    short = (wanted - entropy) / (actor.continuous + len(actor.classes))
+def updated_log_alpha(
+    config: LearnerConfig, log_alpha: Tensor, entropy: Tensor, actor: Actor
+) -> Tensor:
+    """Moves the entropy's weight towards its target, as in SAC. `entropy` is of whole actions."""
+    assert config.entropy_target is not None
+    uniform = sum(map(math.log, actor.classes))
+    target = config.entropy_target * actor.continuous + config.choice_entropy * uniform
+    short = ((target - entropy) / (actor.continuous + len(actor.classes))).clamp(-1, 1)
     # A mask may leave too few choices for the target, so their weight is only ever lowered.
-    most = 0.0 if actor.classes else MOST_GAIN
-    return (gain + ENTROPY_RATE * short.clamp(-1, 1)).clamp(LEAST_GAIN, most)
+    most = 0.0 if actor.classes else config.log_alpha_max
+    return (log_alpha + config.log_alpha_rate * short).clamp(config.log_alpha_min, most)

@@ -9,8 +9,6 @@ from dreamer.maths.transforms import typical, updated_moments
 from dreamer.models.world import WorldModel, reward_unit
 from dreamer.settings.config import LearnerConfig
 
-MOMENTS_RATE = 0.002
-
 Gather = Callable[[Tensor], Tensor]  # Joins a tensor's first axis over all learners.
 
 
@@ -22,21 +20,21 @@ def normalised(
     if encoder.standardises and "vector" in window.observation:
         vectors = gather(window.observation["vector"])
         statistics["world.encoder.moments"] = updated_moments(
-            encoder.moments, vectors, MOMENTS_RATE, typical(vectors)
+            encoder.moments, vectors, config.moments_rate, typical(vectors)
         )
     if (thumbnails := encoder.thumbnails) is not None:
         raw = thumbnails.raw(window.observation["image"])
         # A window's rows look alike, so its first stands for them.
         firsts = gather(raw[: window.reward.shape[1]])
         statistics["world.encoder.thumbnails.moments"] = updated_moments(
-            thumbnails.moments, firsts, MOMENTS_RATE
+            thumbnails.moments, firsts, config.moments_rate
         )
         observation = window.observation | {"thumbnail": thumbnails.standardised(raw)}
         window = window._replace(observation=observation)
     if config.scale_rewards:
         # Updated before use, so that the first reward after many of 0 is not huge.
         rewards = gather(window.reward.view(-1, 1))
-        moments = updated_moments(world.reward_moments, rewards, MOMENTS_RATE)
+        moments = updated_moments(world.reward_moments, rewards, config.moments_rate)
         statistics["world.reward_moments"] = moments
         window = window._replace(reward=window.reward / reward_unit(moments))
     return window, statistics

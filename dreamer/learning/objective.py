@@ -109,10 +109,14 @@ class Objective:
             heads = self.predict(imagined.flatten(0, 1))
             if config.rewards.disagreement:
                 mean, unrewarded = exploration.updated_statistics(
-                    agent.ensemble, heads.disagreement.detach(), window, self.gather
+                    config.rewards.rate,
+                    agent.ensemble,
+                    heads.disagreement.detach(),
+                    window,
+                    self.gather,
                 )
                 unrewarded = unrewarded * (not cloning)
-                statistics["terms.ensemble.usual_disagreement"] = mean
+                statistics["terms.ensemble.mean_disagreement"] = mean
                 statistics["terms.ensemble.drought"] = unrewarded
                 heads = heads._replace(
                     reward=exploration.with_intrinsic_reward(
@@ -128,14 +132,11 @@ class Objective:
                 statistics["return_range"], scale = low_high, return_scale(low_high)
             bonus = config.entropy * entropy
             if config.entropy_target is not None and not cloning:
-                statistics["entropy_gain"] = exploration.updated_entropy_gain(
-                    agent.entropy_gain,
-                    self.gather(entropy.detach()).mean(),
-                    agent.actor,
-                    config.entropy_target,
+                statistics["log_alpha"] = exploration.updated_log_alpha(
+                    config, agent.log_alpha, self.gather(entropy.detach()).mean(), agent.actor
                 )
-                bonus = agent.entropy_gain.exp() * bonus
-                metrics["actor/entropy_weight"] = agent.entropy_gain.exp() * config.entropy
+                bonus = agent.log_alpha.exp() * bonus
+                metrics["actor/entropy_weight"] = agent.log_alpha.exp() * config.entropy
             actor_loss = actor_critic.actor_loss(config, scores, log_prob, bonus, scale)
             losses["actor"] = actor_loss.view(by_window)
             losses["critic"] = scores.critic_loss.view(by_window)

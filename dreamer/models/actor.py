@@ -25,7 +25,6 @@ from dreamer.spaces import Spaces
 SOFTPLUS_START = math.log(math.expm1(5.0))  # A softplus deviation starts near 5.
 # Taken from a logit. A choice that is illegal must lose even to one that is only thought to be.
 ILLEGAL, THOUGHT_ILLEGAL = 1e4, 1e2
-DOUBTED_LOGIT = -3.0  # A choice is thought illegal only if its chance of being legal is under 5%.
 
 
 class Decision(NamedTuple):
@@ -133,7 +132,8 @@ class Actor(nn.Module):
         logits = [linear(hidden) for linear in self.choices]
         if self.legality is None:
             return logits
-        barred = (DOUBTED_LOGIT - self.legality(features).detach().float()).sign().clamp(min=0)
+        legal = self.legality(features).detach().float()
+        barred = (self.config.mask_logit - legal).sign().clamp(min=0)
         pairs = zip(logits, barred.split(self.classes, -1), strict=True)
         return [own.float() - THOUGHT_ILLEGAL * flags for own, flags in pairs]
 

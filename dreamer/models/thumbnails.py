@@ -17,9 +17,8 @@ def blending(fine: int, coarse: int) -> Tensor:
 
     Unlike a plain mean over the cell, this changes when a thing moves within the cell.
     """
-    cells, pixels = ((torch.arange(count) + 0.5) / count for count in (coarse, fine))
-    weights = (1 - (cells[:, None] - pixels).abs() * coarse).clamp(min=0)
-    return weights / weights.sum(1, keepdim=True)
+    pixels = torch.eye(fine)[None, None]
+    return F.interpolate(pixels, (coarse, fine), mode="bilinear", antialias=True)[0, 0]
 
 
 def outlines(image: Tensor) -> Tensor:
@@ -53,7 +52,7 @@ class Shrink(nn.Module):
 
 
 class Thumbnails(nn.Module):
-    """Makes them, less their running mean, so that what never moves is 0."""
+    """Makes thumbnails, and subtracts their running mean, so that what never moves is 0."""
 
     moments: Tensor  # [3, values of a thumbnail]
 

@@ -2,7 +2,6 @@
 
 A new key also needs a row in `upgrade.py` for stored runs, unless it is a loss's weight.
 """
-# ruff: noqa: RUF009
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -108,6 +107,9 @@ class ActorConfig:
     init_scale: NonNegative = setting(0.01, "factor on the last layer's first weights")
     exploration_std: NonNegative = setting(0, "extra noise on actions while collecting")
     latent_noise: NonNegative = setting(0, "factor on the noise in z while collecting")
+    mask_logit: float = setting(
+        -3, "imagination bars a choice if its logit of being legal is lower"
+    )
     evaluation: Literal["mode", "sample", "likeliest"] = setting(
         "mode", "the action to evaluate; the likeliest is that of 100 samples"
     )
@@ -160,6 +162,7 @@ class RewardWeights:
         when("model.ensemble.members", 0.3, 0), "weight of the ensemble's; below 0 it is a penalty"
     )
     fading: bool = setting(True, "pay the disagreement only while the task pays for almost nothing")
+    rate: Fraction = setting(0.02, "how fast the statistics behind the disagreement's pay follow")
 
 
 @dataclass(frozen=True)
@@ -186,6 +189,7 @@ class LearnerConfig:
     length: Annotated[int, Ge(2), Le(10_000)] = setting(8, "trained rows in a window of replay")
     context: Literal["state", "action", "none"] = setting("state", "taken from the row before it")
     scale_rewards: bool = setting(True, "divide rewards by their running root mean square")
+    moments_rate: Fraction = setting(0.002, "how fast observations' and rewards' statistics follow")
     vector_limit: Count | None = setting(24, "a longer vector weighs only as this many values do")
     image_compression: Positive = setting(4, "with images, the factor on weights.representation")
     free_nats: NonNegative = setting(1, "the KL below which it gives no gradient")
@@ -204,6 +208,12 @@ class LearnerConfig:
     )
     entropy: NonNegative = setting(5e-3, "weight of the actor's entropy")
     entropy_target: float | None = setting(-1.2, "nats per continuous action; tunes that weight")
+    choice_entropy: Fraction = setting(0.4, "that target for a choice, over a uniform one's")
+    log_alpha_rate: NonNegative = setting(
+        0.01, "the most that the weight's logarithm moves at once"
+    )
+    log_alpha_min: float = setting(-6, "its limits, so that it soon returns from a hopeless target")
+    log_alpha_max: float = setting(4, "both are relative to the weight that was set")
     scale_returns: bool = setting(True, "divide advantages by the running spread of returns")
     slow_critic_rate: Fraction = setting(0.1, "how fast the slow critic follows; 0 for none")
     average_rate: Fraction = setting(0.01, "how fast the evaluated weights follow; 0 for at once")

@@ -2,7 +2,6 @@
 
 A new key also needs a row in `upgrade.py` for stored runs.
 """
-# ruff: noqa: RUF009
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal

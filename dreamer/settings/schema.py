@@ -8,8 +8,6 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
-from annotated_types import Interval
-
 from dreamer.errors import DreamerError, suggest
 from dreamer.settings.upgrade import REMOVED_SETTINGS, RENAMED_SETTINGS
 
@@ -24,10 +22,6 @@ NEEDS = {
     "int_parsing_size": "below 1e18",
     "bool_parsing": "true or false",
 }
-
-
-def Range(low: float, high: float) -> Interval:
-    return Interval(ge=low, le=high)
 
 
 def parse(kind: type[T], data: Any, key: str = "") -> T:

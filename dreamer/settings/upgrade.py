@@ -51,6 +51,13 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.vector_limit": None,
     "learner.expectile": 0.5,
     "learner.average_rate": 0.0,
+    "learner.choice_entropy": 0.4,
+    "learner.log_alpha_rate": 0.01,
+    "learner.log_alpha_min": -6.0,
+    "learner.log_alpha_max": 4.0,
+    "learner.moments_rate": 0.002,
+    "learner.rewards.rate": 0.02,
+    "model.actor.mask_logit": -3.0,
     "env.factory": None,
     "env.wrappers": [],
     "log.info": [],
@@ -67,7 +74,7 @@ ADDED_STATE: dict[str, Any] = {
     "spaces.masked": False,
     "spaces.mask_keys": [],
 }
-ADDED_TENSORS = {"agent.entropy_gain": 0.0}  # Scalars.
+ADDED_TENSORS = {"agent.log_alpha": 0.0}  # Scalars.
 # How a tensor's name began, and how it begins now. An old beginning must never be used again.
 RENAMED_TENSORS = {
     "agent.encoder.": "agent.world.encoder.",
@@ -76,6 +83,8 @@ RENAMED_TENSORS = {
     "agent.reward.": "agent.world.reward_head.",
     "agent.continuation.": "agent.world.continuation_head.",
     "agent.reward_moments": "agent.world.reward_moments",
+    "agent.entropy_gain": "agent.log_alpha",
+    "agent.terms.ensemble.usual_disagreement": "agent.terms.ensemble.mean_disagreement",
 }
 
 

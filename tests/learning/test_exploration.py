@@ -29,12 +29,12 @@ def test_disagreement_is_the_spread_of_the_members_and_is_paid_about_its_mean():
     # Four variables, each with variance (4 + 1 + 9) / 3.
     assert ensemble.disagreement(torch.ones(1, 16)).item() == pytest.approx((4 * 14 / 3) ** 0.5)
     arguments = (*torch.tensor([[4.0, 4], [1, 3], [2, 2]]), torch.tensor(0.5))
-    assert with_intrinsic_reward(RewardWeights(0.5, 2, False), *arguments).tolist() == [1, 3]
-    assert with_intrinsic_reward(RewardWeights(0.5, 2, True), *arguments).tolist() == [
+    assert with_intrinsic_reward(RewardWeights(0.5, 2, False, 0), *arguments).tolist() == [1, 3]
+    assert with_intrinsic_reward(RewardWeights(0.5, 2, True, 0), *arguments).tolist() == [
         2 - 1 / 64,
         2 + 1 / 64,
     ]
-    assert with_intrinsic_reward(RewardWeights(0, 2, True), *arguments).tolist() == [-1, 1]
+    assert with_intrinsic_reward(RewardWeights(0, 2, True, 0), *arguments).tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_disagreement_is_the_spread_of_the_members_and_is_paid_about_its_mean():
 )
 def test_a_drought_is_a_run_of_equal_and_lowest_rewards(rewards, share):
     reward, is_first = torch.tensor([0.0, *rewards]), torch.arange(5) == 0
-    assert updated_drought(torch.tensor(0.0), reward, is_first) == pytest.approx(0.02 * share)
+    assert updated_drought(torch.tensor(0.0), reward, is_first, 0.02) == pytest.approx(0.02 * share)
 
 
 def test_the_entropy_settles_at_its_target():
@@ -82,7 +82,7 @@ def test_the_kernels_agree_and_the_ensemble_trains_nothing_else(recipe):
     fused, plain = (awaken(make_learner(f"recipe={recipe}", *EXPLORING)) for _ in range(2))
     fused.execute_with(Fused(1))
     assert_learns_like(fused, plain)
-    assert plain.agent.ensemble.usual_disagreement > 0
+    assert plain.agent.ensemble.mean_disagreement > 0
     plain.objective(random_batch(plain), plain.noise(0)).losses["ensemble"].mean().backward()
     reached = [n for n, p in plain.agent.named_parameters() if p.grad is not None and p.grad.any()]
     assert {name.partition(".members")[0] for name in reached} == {"terms.ensemble"}
@@ -111,7 +111,7 @@ def test_cloning_rests_the_tuned_entropy_and_the_fading_bonus():
     batch = random_batch(learner)
     batch |= {"cloning": torch.ones_like(batch["reward"]), "guarded": batch["is_first"]}
     learner.update(batch, learner.noise(0))
-    assert learner.agent.entropy_gain == learner.agent.ensemble.drought == 0
+    assert learner.agent.log_alpha == learner.agent.ensemble.drought == 0
 
 
 def test_a_default_gives_way_to_a_setting_that_rules_it_out():

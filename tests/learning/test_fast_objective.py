@@ -227,10 +227,10 @@ def imagine(net, starts, noise, drought):
     horizon = len(decisions)
     reward = [net.head("world.reward_head", state, 2)[:, 0] for state in states]
     spread = net.guesses(torch.stack(states)[..., :-size]).var(0, correction=0).sum(-1).sqrt()
-    usual, mean = net.w["terms.ensemble.usual_disagreement"], spread.detach().mean()
+    usual, mean = net.w["terms.ensemble.mean_disagreement"], spread.detach().mean()
     usual = 0.98 * usual + 0.02 * mean if usual else mean
     statistics = {
-        "terms.ensemble.usual_disagreement": usual,
+        "terms.ensemble.mean_disagreement": usual,
         "terms.ensemble.drought": drought,
     }
     reward = torch.stack(reward) + BONUS * drought**6 * (spread / usual - 1)
@@ -246,7 +246,7 @@ def imagine(net, starts, noise, drought):
     low_high = 0.99 * net.w["return_range"] + 0.01 * seen.quantile(seen.new_tensor([0.05, 0.95]))
     scale = (low_high[1] - low_high[0]).clamp(min=1)
 
-    actor, critic, weight, gain = 0, 0, 1, net.w["entropy_gain"]
+    actor, critic, weight, gain = 0, 0, 1, net.w["log_alpha"]
     alpha = ENTROPY * gain.exp()
     for i, (_, log_prob, entropy) in enumerate(decisions):
         weight = weight * goes_on[i].detach()
@@ -266,7 +266,7 @@ def imagine(net, starts, noise, drought):
     values, choices = net.spaces.continuous_actions, len(net.spaces.action_classes)
     wanted = ENTROPY_TARGET * values + 0.4 * math.log(3) * choices  # The one choice is of three.
     step = ((wanted - metrics["actor/entropy"]) / (values + choices)).clamp(-1, 1)
-    statistics["entropy_gain"] = (gain + 0.01 * step).clamp(max=0 if choices else 4)
+    statistics["log_alpha"] = (gain + 0.01 * step).clamp(max=0 if choices else 4)
     metrics["actor/entropy_weight"] = alpha
     return losses, seen[0].view(starts.shape[:2]), statistics, metrics
 
@@ -410,7 +410,7 @@ def age(learner):
     if (moments := state.get(f"agent.{THUMBNAIL_MOMENTS}")) is not None:
         moments[0], moments[1], moments[2] = 0.5, 0.003 * torch.rand(moments.shape[1]), 1000
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
-    state["agent.entropy_gain"].fill_(1.5)
+    state["agent.log_alpha"].fill_(1.5)
     state["agent.terms.ensemble.drought"].fill_(0.9)
 
 
