@@ -1,13 +1,11 @@
 """Train an agent. Training into an existing run_dir resumes that run."""
 
 import argparse
-import dataclasses
 import logging
 import threading
 import time
 
 import psutil
-import yaml
 from hydra.types import RunMode
 
 from dreamer.cli.command import make_parser, read_arguments, run_command
@@ -16,6 +14,7 @@ from dreamer.cli.sweeps import run_sweep
 from dreamer.kernels.fusion.build import build_problem
 from dreamer.settings.composition import Composer, explained
 from dreamer.settings.config import Config
+from dreamer.settings.stored import stored_yaml
 from dreamer.system.processes import lasting_imports
 from dreamer.system.reaper import end_descendants_at_exit
 from dreamer.system.signals import Interrupted, StopSignal, stopped_status
@@ -67,7 +66,7 @@ def _make_parser() -> argparse.ArgumentParser:
 def _show(composer: Composer, cfg: str | None, info: str | None) -> int:
     if cfg == "job":
         logging.disable(logging.INFO)  # The output is YAML and nothing else.
-        print(yaml.safe_dump(dataclasses.asdict(settle(composer.compose_one())), sort_keys=False))
+        print(stored_yaml(settle(composer.compose_one())))
         return 0
     with explained():
         if info:

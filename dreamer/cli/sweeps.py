@@ -21,7 +21,7 @@ from dreamer.errors import DreamerError, user_path
 from dreamer.runs.directory import LOCK
 from dreamer.runs.metrics import read_metrics
 from dreamer.settings.composition import Composer, explained
-from dreamer.settings.overrides import parse_override, spell_value, split_override
+from dreamer.settings.overrides import parse_override, spell_value, split_override, typed_overrides
 from dreamer.system.signals import SAVES, handle_signals
 from dreamer.training.run_settings import settle
 
@@ -121,9 +121,8 @@ def _job_name(*, _root_: Any) -> str:
     """The swept overrides, so that the same command finds the same runs and resumes them."""
     hydra = _root_.hydra
     fixed = hydra.job.config.override_dirname.exclude_keys
-    parts = [
-        each.lstrip("+") for each in hydra.overrides.task if split_override(each)[0] not in fixed
-    ]
+    typed = typed_overrides(hydra)
+    parts = [each.lstrip("+") for each in typed if split_override(each)[0] not in fixed]
     if not _is_grid(hydra):  # A sampler may draw the same values twice.
         parts.insert(0, str(hydra.job.num))
     name = re.sub(r"[^\w.=-]", "_", "_".join(parts))

@@ -1,27 +1,32 @@
-"""The code that a run names: keeping it, and importing none that a stranger chose.
+"""What a run names beyond its own files: code, environment variables, servers and paths.
 
-Training with a piece of code leaves its hash in the user's own state folder. A stored run may use
+Training with such a thing leaves its hash in the user's own state folder. A stored run may use
 what is listed there. A run cannot vouch for itself, as anyone can write its files.
 """
 
 import dataclasses
 import hashlib
-import importlib.util
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+
+import platformdirs
 
 from dreamer.errors import DreamerError, explain
 from dreamer.runs.files import write_durably
 from dreamer.settings.config import Config
 from dreamer.settings.imports import PASSED, Passed, named_code, replace_code
+from dreamer.settings.references import Denied, Granted, Withheld, private_places, references_as
+from dreamer.settings.stored import pack, unpack, unresolved
 
 log = logging.getLogger(__name__)
 
 EVERYTHING = ("env", "model", "learner")
+SERVERS = ("collector.address", "wandb.project", "wandb.entity")
+PATHS = ("data.path", "init_from")
 
 
 def keep_code(config: Config, run_dir: Path) -> None:
@@ -40,10 +45,17 @@ def pickles(config: Config) -> dict[str, bytes]:
 
 def note_trust(config: Config) -> None:
     """For a run that is about to train."""
-    settings = dataclasses.asdict(config)
+    settings = unresolved(config)
+    settings["env"]["kwargs"] = pack(settings["env"]["kwargs"])  # As `admit_code` will meet them.
+    named = named_code(settings)
+    named += [(key, section[name]) for key, section, name in _outward(settings)]
+    if "oc.env" in repr(settings["env"]["kwargs"]):
+        named.append(("env.kwargs", _recipient(settings)))
     try:
-        for key, code in named_code(settings):
-            (mark := _mark(key, code, settings)).parent.mkdir(parents=True, exist_ok=True)
+        for key, value in named:
+            if isinstance(value, Withheld):
+                continue
+            (mark := _mark(key, value, settings)).parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
     except OSError as error:
         log.warning("Opening this run may need trust=true. %s", explain(error))
@@ -69,11 +81,7 @@ def admit_code(
             return code
         if str(code).startswith(PASSED):
             code = Passed.of(code, _read_pickle(folder, key, code))
-        if not (
-            trust
-            or os.path.exists(_mark(key, code, settings))
-            or (key == "env.id" and _is_users_gym_module(code, run_dir))
-        ):
+        if not (trust or os.path.exists(_mark(key, code, settings))):
             foreign.append(f"{key}={code}")
         return code
 
@@ -84,7 +92,45 @@ def admit_code(
             f"{', '.join(foreign)}. Opening it would run that code. If you trust whoever made the "
             "run, add trust=true."
         )
+    if "env.kwargs".startswith(sections):  # Judged when read, as a typed value may replace one.
+        piece = ("env.kwargs", _recipient(settings))
+        known = trust or piece in own or os.path.exists(_mark(*piece, settings))
+        env = admitted["env"]
+        env["kwargs"] = references_as(Granted if known else Denied, env["kwargs"])
     return dict(admitted)
+
+
+def admit_resume(
+    stored: dict[str, Any], run_dir: Path, trust: bool, own: dict[str, Any], typed: Collection[str]
+) -> dict[str, Any]:
+    """A run's `stored` settings, fit to train with. `own` are the user's, `typed` of them by hand.
+
+    Unknown servers give way to the user's own. Unknown paths stay, but cannot be read.
+    """
+    named = [*named_code(own), ("env.kwargs", _recipient(own))]
+    stored = admit_code(stored, run_dir, trust, own=named)
+    usual, left = {key: section[name] for key, section, name in private_places(own)}, []
+    for key, section, name in _outward(stored):
+        value = section[name]
+        if (
+            trust
+            or key in typed
+            or value == usual.get(key)
+            or os.path.exists(_mark(key, value, stored))
+        ):
+            section[name] = references_as(Granted, value)
+        elif key in PATHS:
+            section[name] = Withheld(value)
+        else:
+            section[name] = usual.get(key)
+            left.append(f"{key}={value}")
+    if left:
+        log.warning(
+            "The run goes on without %s, which you have not trained with on this machine. "
+            "To use a value, type it.",
+            ", ".join(left),
+        )
+    return stored
 
 
 def _pickle_name(key: str, code: str) -> str:
@@ -101,27 +147,23 @@ def _read_pickle(folder: Path, key: str, code: str) -> bytes:
         ) from None
 
 
-def _mark(key: str, code: str, settings: Mapping[str, Any]) -> Path:
+def _mark(key: str, value: Any, settings: Mapping[str, Any]) -> Path:
     # A factory such as gymnasium:make can be told to import more.
-    arguments = sorted(map(repr, settings["env"]["kwargs"].items())) * (key == "env.factory")
-    digest = hashlib.sha256(repr((key, code, arguments)).encode())
-    digest.update(code.pickled if isinstance(code, Passed) else b"")
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "dreamer", "trusted", digest.hexdigest())
+    kwargs = unpack(settings["env"]["kwargs"]) if key == "env.factory" else {}
+    digest = hashlib.sha256(repr((key, value, sorted(map(repr, kwargs.items())))).encode())
+    digest.update(value.pickled if isinstance(value, Passed) else b"")
+    return platformdirs.user_state_path("dreamer") / "trusted" / digest.hexdigest()
 
 
-def _is_users_gym_module(env_id: str, run_dir: Path) -> bool:
-    """Whether `module:Name-v0` names environments that the user has, and that came with no run.
+def _recipient(settings: Mapping[str, Any]) -> str:
+    """A variable is trusted only to the task that had it, as another argument may say where to."""
+    env = unpack(settings["env"])
+    return repr([env.get(key) for key in ("id", "factory", "domain", "task", "wrappers", "kwargs")])
 
-    Such ids worked without `trust` from the first release on. The source is read, not imported.
-    """
-    parts = env_id.rpartition(":")[0].split(".")
-    if isinstance(env_id, Passed) or not parts[0] or "__main__" in parts:
-        return False
-    spec = importlib.util.find_spec(parts[0])
-    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
-    paths, run_dir = [Path(place).resolve() for place in places if place], run_dir.resolve()
-    if any(path.is_relative_to(run_dir) or run_dir.is_relative_to(path) for path in paths):
-        return False
-    files = (file for path in paths for file in (path, *path.rglob("*.py")) if file.is_file())
-    return any(b"gymnasium" in text and b"register" in text for text in map(Path.read_bytes, files))
+
+def _outward(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
+    """The places, beside the environment's, whose values lead out of the run directory."""
+    for key, section, name in private_places(settings):
+        leads_out = key in (*SERVERS, *PATHS) or "oc.env" in repr(section[name])
+        if section[name] and leads_out and key not in ("env.kwargs", "run_dir"):
+            yield key, section, name

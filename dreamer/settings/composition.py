@@ -29,7 +29,9 @@ from dreamer.settings.algorithm import FAST_SIZES, SIZE_FACTORS
 from dreamer.settings.declaration import defaults, leaf_types
 from dreamer.settings.files import Folder
 from dreamer.settings.overrides import parse_override, spell_value, split_override
+from dreamer.settings.references import Granted, map_leaves, private_places, with_references
 from dreamer.settings.schema import unknown_key
+from dreamer.settings.stored import pack
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package; a checkout keeps them beside it.
@@ -183,6 +185,18 @@ def resolve(composed: DictConfig) -> dict[str, Any]:
             else value
             for key, value in values.items()
         }
+
+
+def resolve_stored(composed: DictConfig) -> dict[str, Any]:
+    """The same in the stored form, with a reference wherever an environment variable was read."""
+    settings = resolve(composed)
+    for key, section, name in private_places(settings):
+        parent = OmegaConf.select(composed, key.rpartition(".")[0])
+        section[name] = map_leaves(
+            with_references(parent, name, section[name], key),
+            lambda leaf: leaf if isinstance(leaf, Granted) else pack(leaf),
+        )
+    return settings
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 A new key also needs a row in `upgrade.py` for stored runs.
 """
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Annotated, Any, Literal
 
 from annotated_types import Le
@@ -178,6 +178,11 @@ class Config:
     checkpoint: CheckpointConfig = section()
     wandb: WandbConfig = section()
     profile: ProfileConfig = section()
+    # No setting, and so no field: the keys that came from environment variables, as written.
+    references: InitVar[dict[str, Any] | None] = None
+
+    def __post_init__(self, references: dict[str, Any] | None) -> None:
+        object.__setattr__(self, "references", references)  # Where `replace` finds them.
 
     @property
     def axis(self) -> str:

@@ -46,7 +46,8 @@ def defaults(kind: Any) -> dict[str, Any]:
 def leaf_types(kind: type) -> dict[str, Any]:
     """The type of each dotted key of dataclass `kind`, without its range or `| None`."""
     found: dict[str, Any] = {}
-    for name, hint in typing.get_type_hints(kind).items():
+    hints = typing.get_type_hints(kind)
+    for name, hint in ((field.name, hints[field.name]) for field in dataclasses.fields(kind)):
         if typing.get_origin(hint) in (typing.Union, types.UnionType):
             hint = typing.get_args(hint)[0]
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):

@@ -2,12 +2,12 @@
 
 import functools
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import yaml
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dreamer.errors import DreamerError
@@ -63,13 +63,14 @@ def _files(folder: Path) -> dict[str, Path]:
     return {path.stem: path for path in paths if path.suffix.lower() in SUFFIXES}
 
 
-def read_yaml(path: Path) -> tuple[str, DictConfig]:
-    """The file's text, and its settings."""
+def read_yaml(path: Path, stored: bool = False) -> tuple[str, Any]:
+    """The file's text, and its settings. We wrote a `stored` one, where None or 1e3 is text."""
     data = path.read_bytes()
     try:
         text = data.decode(yaml.reader.Reader(data).encoding or "")
         text = text.lstrip("\ufeff").replace("\xa0", " ")  # Text pasted from the web has these.
-        return text, cast(DictConfig, OmegaConf.create(_as_meant(text)))
+        meant = _as_meant(text)
+        return text, yaml.safe_load(data) if stored else OmegaConf.create(meant)
     except yaml.reader.ReaderError:
         raise DreamerError(f"{path} is not plain text. Save it as UTF-8.") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:

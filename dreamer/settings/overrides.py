@@ -1,10 +1,12 @@
 """Turns `key=value`, as people type it, into Hydra's grammar."""
 
 import re
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
 
 from dreamer.errors import DreamerError
 from dreamer.settings.schema import check_unambiguous
@@ -24,6 +26,11 @@ def split_override(override: str) -> tuple[str, str]:
     if not equals or not key.strip("+ "):
         raise DreamerError(f"'{override}' is not an override; write key=value.")
     return key.strip().lstrip("+"), value.strip()
+
+
+def typed_overrides(hydra: Any) -> list[str]:
+    """Those in Hydra's own section. Read from it one by one, they would come resolved."""
+    return list(map(str, OmegaConf.to_container(hydra.overrides.task) or ()))
 
 
 def parse_override(override: str) -> Override:

@@ -29,7 +29,7 @@ def parse(kind: type[T], data: Any, key: str = "") -> T:
     if not isinstance(data, Mapping):
         raise DreamerError(f"{key} is a section; set one of its keys, not {data!r}.")
     prefix = f"{key}." if key else ""
-    hints = typing.get_type_hints(kind, include_extras=True)
+    hints = {field.name: field.type for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     for name in data:
         if name not in hints:
             raise unknown_key(f"{prefix}{name}", (prefix + valid for valid in hints))

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -13,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from dreamer.errors import DreamerError, user_path
 from dreamer.runs.directory import CONFIG, MARKER, has_checkpoint
-from dreamer.runs.user_code import admit_code
+from dreamer.runs.user_code import admit_resume
 from dreamer.settings.composition import (
     CONFIGS,
     FILE_GROUPS,
@@ -21,14 +22,17 @@ from dreamer.settings.composition import (
     explained,
     hydra_set_aside,
     resolve,
+    resolve_stored,
 )
 from dreamer.settings.config import Config
 from dreamer.settings.declaration import leaf_types
 from dreamer.settings.files import read_yaml
 from dreamer.settings.imports import named_code, replace_code
-from dreamer.settings.overrides import split_override
+from dreamer.settings.overrides import split_override, typed_overrides
+from dreamer.settings.references import Reference, own_path, read, references_as
 from dreamer.settings.rules import check_rules
-from dreamer.settings.schema import flatten, parse
+from dreamer.settings.schema import convert, flatten
+from dreamer.settings.stored import from_stored, pack, unresolved
 from dreamer.settings.upgrade import upgrade
 
 log = logging.getLogger(__name__)
@@ -60,7 +64,11 @@ def config_from_values(values: Mapping[str, Any]) -> Config:
         for key, value in others.items():
             composer.check_key(key)
             with explained():
-                plain = json.loads(json.dumps(value)) if named_code({key: value}) else value
+                plain = references_as(Reference, value)  # For OmegaConf to resolve.
+                # It has no tuples, which only an environment can tell from lists.
+                plain = (
+                    pack(plain) if key.startswith("env.kwargs") else json.loads(json.dumps(plain))
+                )
                 OmegaConf.update(composed, key, plain, force_add=True)
         return settle(composed, values=others)
 
@@ -84,11 +92,11 @@ def settle(
 
     `values` have been put into `composed`, and count as overrides.
     """
-    settings, hydra = resolve(composed), HydraConfig.get()
+    settings, hydra = resolve_stored(composed), HydraConfig.get()
     # OmegaConf has kept the names of objects that were passed, but not their pickles.
     passed = {(key, code): code for key, code in named_code(values or {})}
     settings = replace_code(settings, lambda key, code: passed.get((key, code), code))
-    keys = [*(split_override(override)[0] for override in hydra.overrides.task), *(values or {})]
+    keys = [*(split_override(override)[0] for override in typed_overrides(hydra)), *(values or {})]
     if not run_dir and settings.get("run_dir") is None and hydra.run.dir != ".":
         run_dir = os.path.join(hydra.runtime.cwd, hydra.run.dir)
     settings["run_dir"] = run_dir or settings.get("run_dir")
@@ -96,14 +104,19 @@ def settle(
         source.provider == "dreamer" and source.path != str(CONFIGS)
         for source in hydra.runtime.config_sources
     )
-    if stored := settings["run_dir"] and _stored_settings(settings["run_dir"], keys):
-        trust, own = _trusts(settings), named_code(settings)
-        stored = admit_code(stored, user_path(settings["run_dir"]), trust, own=own)
+    path = settings["run_dir"] and user_path(str(read(settings["run_dir"], "run_dir")))
+    if stored := path and _stored_settings(path, keys):
+        stored = admit_resume(
+            stored, path, convert(bool, settings["trust"], "trust"), settings, keys
+        )
         for key in ("run_dir", *keys):
             if key.partition(".")[0] in stored:  # Others choose files.
                 _copy_key(key, settings, stored)
         _say_what_is_kept(stored, settings, keys, bool(own_files))
         settings = stored
+        if not has_checkpoint(path):  # Nothing has been read from these yet.
+            own_path(settings["init_from"], "init_from")
+            own_path(settings["data"]["path"], "data.path")
     elif _has_no_task(settings, keys, bool(own_files)):
         repeat = {} if "env.action_repeat" in keys else {"action_repeat": 1}
         for key, value in (dict.fromkeys(TASK_KEYS) | {"suite": "none"} | repeat).items():
@@ -120,10 +133,6 @@ def _has_no_task(settings: Mapping[str, Any], keys: list[str], own_files: bool) 
     return str(settings["frames"]) in ("0", "0.0") and not named
 
 
-def _trusts(settings: Mapping[str, Any]) -> bool:
-    return str(settings["trust"]).lower() in ("true", "1")
-
-
 def _checked(settings: dict[str, Any]) -> Config:
     if isinstance(wandb := settings.get("wandb"), dict) and "mode" in wandb:
         wandb["mode"] = WANDB_MODES.get(str(wandb["mode"]).lower(), wandb["mode"])
@@ -137,7 +146,7 @@ def _checked(settings: dict[str, Any]) -> Config:
     if isinstance(env := settings.get("env"), dict) and env["factory"] and env["suite"] == "dmc":
         env["suite"] = "gym"  # Which stands for all that is not built in.
     # `trust` has done its work, and is never stored.
-    config = dataclasses.replace(parse(Config, settings), trust=False)
+    config = dataclasses.replace(from_stored(settings), trust=False)
     check_rules(config)
     return config
 
@@ -150,8 +159,7 @@ def _check_size_matters(composed: DictConfig) -> None:
         raise DreamerError(f"recipe={composed.recipe} has one size only; drop size.")
 
 
-def _stored_settings(run_dir: str, keys: list[str]) -> dict[str, Any] | None:
-    path = user_path(run_dir)
+def _stored_settings(path: Path, keys: list[str]) -> dict[str, Any] | None:
     if not has_checkpoint(path):
         # A run that died before its first checkpoint can still become a different one.
         if not ((path / MARKER).exists() and (path / CONFIG).exists()) or SHAPING_KEYS & set(keys):
@@ -159,10 +167,10 @@ def _stored_settings(run_dir: str, keys: list[str]) -> dict[str, Any] | None:
     elif not (path / CONFIG).exists():
         from dreamer.runs.checkpoints import load_newest  # Only here, as it imports torch.
 
-        return dataclasses.asdict(load_newest(path).config)
+        return dict(pack(unresolved(load_newest(path).config)))
     try:
-        stored = upgrade({"config": OmegaConf.to_container(read_yaml(path / CONFIG)[1])})
-        return dataclasses.asdict(parse(Config, stored["config"]))
+        stored = upgrade({"config": read_yaml(path / CONFIG, stored=True)[1]})
+        return dict(pack(unresolved(from_stored(stored["config"]))))
     except DreamerError as error:
         cause = str(error) if str(path) in str(error) else f"In {path / CONFIG}: {error}"
         raise DreamerError(
