@@ -125,20 +125,10 @@ def test_a_run_cannot_vouch_for_itself_or_swap_its_code(own, tmp_path):
         dreamer.load_policy(copy)
 
 
-@pytest.mark.parametrize(
-    ("module", "allowed"),
-    [("mine", True), ("tidy_up", False), ("brought", False), ("given.run.brought", False)],
-)
-def test_an_id_may_import_only_the_users_own_environments(module, allowed, tmp_path, monkeypatch):
-    (run_dir := tmp_path / "given/run").mkdir(parents=True)
-    for path in tmp_path / "mine.py", run_dir / "brought.py":
-        shutil.copy(TESTS / "toy_envs.py", path)
-    (tmp_path / "tidy_up.py").write_text("print('A script with no main guard')")
-    monkeypatch.setattr(sys, "path", [str(tmp_path), str(run_dir), *sys.path])
-    settings = {"env": {"id": f"{module}:Counter-v0", "kwargs": {}}}
-    if allowed:
-        assert admit_code(settings, run_dir, trust=False) == settings
-    else:
-        with pytest.raises(DreamerError, match="trust=true"):
-            admit_code(settings, run_dir, trust=False)
-    assert module.partition(".")[0] not in sys.modules
+def test_an_ids_module_is_code_like_any_other(tmp_path, monkeypatch):
+    shutil.copy(TESTS / "toy_envs.py", tmp_path / "theirs.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = {"env": {"id": "theirs:Counter-v0", "kwargs": {}}}
+    with pytest.raises(DreamerError, match=r"env\.id=theirs:Counter-v0.*trust=true"):
+        admit_code(settings, tmp_path / "run", trust=False)
+    assert "theirs" not in sys.modules

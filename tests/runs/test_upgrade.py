@@ -116,7 +116,7 @@ def test_a_copy_of_a_released_recipe_file_keeps_its_values_and_gains_todays_defa
 def test_a_later_key_gets_the_old_behaviour_and_not_its_default(stored):
     assert load_config().env.action_mask == "auto"
     assert load_newest(stored[0]).config.env.action_mask is None
-    assert load_config([f"run_dir={stored[0]}"]).env.action_mask is None
+    assert load_config([f"run_dir={stored[0]}", "trust=true"]).env.action_mask is None
 
 
 def test_upgrading_renames_tensors_and_leaves_the_present_alone(monkeypatch):
@@ -135,5 +135,5 @@ def test_the_oldest_stored_run_keeps_every_row(tmp_path):
     actions = [policy(np.float32([5, step, 0.5])).item() for step in range(3)]
     assert actions == pytest.approx(expected, abs=1e-5)
     held = assert_stored_rows_are_whole(run_dir)
-    resume(run_dir, "frames=300")
+    resume(run_dir, "frames=300", "trust=true")
     assert assert_stored_rows_are_whole(run_dir) > held
