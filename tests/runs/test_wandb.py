@@ -16,7 +16,9 @@ from support import (
     python,
     small_config,
     toy,
+    train,
     train_here,
+    training,
     wait_for,
 )
 from wandb_server import ENTITY, KEY, WandbServer, wandb_variables
@@ -26,6 +28,7 @@ from dreamer.learning.learner import Learner
 from dreamer.loggers import sinks
 from dreamer.loggers.wandb_sink import open_wandb
 from dreamer.plots.video import write_dream_video
+from dreamer.runs.checkpoints import load_newest
 from dreamer.runs.metrics import read_metrics
 from dreamer.system.signals import StopSignal
 from dreamer.training import launch
@@ -107,6 +110,28 @@ def test_wandbs_own_ways_to_go_offline_are_obeyed_and_the_parts_sync_as_one_run(
     assert [(row["_step"], row["frames"]) for row in rows] == [(0, 1), (1, 2)]
     assert all(row["video"]["path"] in server.runs["abc"].uploads for row in rows)
     assert server.runs["abc"].fields["project"] == "dreamer"
+
+
+def test_the_stop_button_saves_and_stops_the_run(server, tmp_path):
+    server.runs["abc"].stopped = True
+    settings = (*toy("Counter", delay=0.01), "collector=inline", "frames=1e9", "wandb.mode=auto")
+    variables = {"WANDB_API_KEY": KEY, "WANDB_RUN_ID": "abc"}
+    result = train(tmp_path / "run", *settings, environment=variables)
+    assert result.returncode == 143, result.stderr
+    assert "Stopping, as wandb asks" in result.stdout
+    assert load_newest(tmp_path / "run").content["counters"]["frames"] >= latest(
+        tmp_path / "run", "frames"
+    )
+    assert server.runs["abc"].exit_codes == [255]
+
+
+def test_a_wandb_agent_counts_no_failure_for_a_run_that_it_stops_early(server, tmp_path):
+    settings = (*toy("Counter", delay=0.01), "collector=inline", "frames=1e9")
+    with training(tmp_path / "run", *settings, environment={"WANDB_SWEEP_ID": "s"}) as process:
+        wait_for(lambda: latest(tmp_path / "run", "frames"))
+        process.terminate()
+        assert process.wait(PATIENCE) == 0  # Its `exited_with_error = poll_result > 0`.
+    assert load_newest(tmp_path / "run").content["counters"]["frames"] > 0
 
 
 @pytest.mark.parametrize(
