@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -61,10 +60,9 @@ def reference_curves(path: Path, methods: Sequence[str] = ()) -> dict[Task, list
 def _read_rows(path: Path) -> tuple[Rows, str]:
     """The rows below the header, and the delimiter with which that was found."""
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = path.read_text("utf-8-sig")
         for delimiter in ",;\t":
-            reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
+            reader = csv.reader(io.StringIO(text), delimiter=delimiter)
             lines = ([cell.strip() for cell in cells] for cells in reader)
             for cells in lines:
                 if set(COLUMNS) <= set(header := [cell.lower() for cell in cells]):
@@ -73,7 +71,7 @@ def _read_rows(path: Path) -> tuple[Rows, str]:
     except OSError as error:
         raise DreamerError(f"Cannot read reference. {explain(error)}") from None
     except (UnicodeDecodeError, csv.Error):
-        raise DreamerError(f"reference={path} is not plain text. Save it as UTF-8 CSV.") from None
+        raise DreamerError(f"reference={path} is not UTF-8 text. Save it as UTF-8 CSV.") from None
     raise DreamerError(f"reference={path} has no line that names the columns {', '.join(COLUMNS)}.")
 
 
