@@ -22,13 +22,35 @@ from dreamer.system import devices
     ],
 )
 def test_cores_are_limited_by_any_quota_above_the_process(
-    membership, files, cores, tmp_path, monkeypatch
+    membership, files, cores, in_cgroup, monkeypatch
 ):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32))
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert devices.available_cores(tmp_path, tmp_path / "membership") == cores
+    in_cgroup(membership, files)
+    assert devices.available_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": "12345", "job/step/memory.max": "max"}),
+        ("4:memory:/docker/a", {"memory/memory.limit_in_bytes": "12345"}),
+    ],
+)
+def test_memory_is_limited_by_any_cgroup_above_the_process(membership, files, in_cgroup):
+    in_cgroup(membership, files)
+    assert devices.memory_limit() == 12345
+
+
+@pytest.fixture
+def in_cgroup(tmp_path, monkeypatch):
+    def enter(membership, files):
+        for name, text in (files | {"membership": membership}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(devices, "CGROUPS", tmp_path)
+    monkeypatch.setattr(devices, "MEMBERSHIP", tmp_path / "membership")
+    return enter
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,17 @@ import math
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from dreamer.errors import DreamerError, suggest
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 NVIDIA_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
 OTHER_BUILD = "docs/install.md lists them, such as TORCH=cu126 scripts/setup"
 GPU_LEARNER_CORES = 2  # One for the trainer's loop, and one for evaluation and logging.
@@ -116,24 +119,39 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 natively; emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    processor = Path("/proc/cpuinfo")
-    return processor.exists() and "avx512_bf16" in processor.read_text()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def available_cores(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
+def available_cores() -> int:
     """Cores that this process may use, within the CPU quota of its container or job."""
-    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
-    lines = membership.read_text().splitlines() if membership.exists() else []
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = _cgroup_limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return max(1, min([cores, *(quota // period for quota, period in quotas)]))
+
+
+def memory_limit() -> int:
+    """Bytes of memory that this process may use: the machine's, or its container's or job's."""
+    limits = _cgroup_limits("memory", "memory.max", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
+
+
+def _cgroup_limits(controller: str, name: str, *version_1_names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for this process's cgroup and each above it that has a limit."""
+    lines = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []
     groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
     for level in {level for group in groups for level in (group, *group.parents)}:
-        old = cgroups / "cpu" / level  # Version 1 keeps the two numbers in a file each.
-        files = (cgroups / level / "cpu.max", old / "cpu.cfs_quota_us", old / "cpu.cfs_period_us")
+        files = [
+            CGROUPS / level / name,
+            *(CGROUPS / controller / level / n for n in version_1_names),
+        ]
         words = [word for file in files if file.exists() for word in file.read_text().split()]
-        if words and words[0].isdigit():  # No quota is "max", or -1.
-            limits.append(int(words[0]) // int(words[1]))
-    return max(1, min(limits))
+        if words and words[0].isdigit():  # No limit is "max", or -1.
+            yield list(map(int, words))
+
+
+def local_ranks() -> int:
+    """How many trainers share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def choose_workers(envs: int, learner: torch.device) -> int:
@@ -144,7 +162,7 @@ def choose_workers(envs: int, learner: torch.device) -> int:
 
 
 def _cores_per_rank() -> int:
-    return available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return available_cores() // local_ranks()
 
 
 def learner_threads(workers: int) -> int:
