@@ -93,7 +93,8 @@ class Monitor:
                 log.warning(
                     "log.info names %s, but no episode has ended with such a number in its info. "
                     "The last had: %s.",
-                    *(", ".join(sorted(keys)) or "none" for keys in (self._unseen, info)),
+                    ", ".join(sorted(self._unseen)),
+                    ", ".join(sorted(info)) or "none",
                 )
                 self._unseen.clear()
         for fault in faults:

@@ -6,10 +6,10 @@ memory outlives a killed parent. Here each child has one socket, and memory has 
 
 import ctypes
 import gc
-import importlib
 import logging
 import mmap
 import os
+import pkgutil
 import signal
 import socket
 import struct
@@ -141,10 +141,9 @@ def serve() -> None:
     os.set_inheritable(fd, False)
     connection = Connection(fd)
     try:
-        module, function = target.split(":")
         with lasting_imports():
             arguments = connection.recv()
-            run = getattr(importlib.import_module(module), function)
+            run = pkgutil.resolve_name(target)
         run(connection, *arguments)
     except Exception as error:
         fatal = isinstance(error, DreamerError)

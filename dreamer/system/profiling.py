@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ class Timers:
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
     def __call__(self, name: str) -> AbstractContextManager[object]:
-        return nullcontext() if torch.compiler.is_compiling() else _Timed(self, name)
+        return nullcontext() if torch.compiler.is_compiling() else self._timed(name)
 
     def add(self, name: str, seconds: float) -> None:
         self._seconds[name] += seconds
@@ -34,18 +35,12 @@ class Timers:
         self._seconds.clear()
         return seconds
 
-
-class _Timed(AbstractContextManager[None]):
-    def __init__(self, timers: Timers, name: str) -> None:
-        self._timers, self._name, self._span = timers, name, span(name)
-
-    def __enter__(self) -> None:
-        self._span.__enter__()
-        self._start = time.perf_counter()
-
-    def __exit__(self, *_: object) -> None:
-        self._timers.add(self._name, time.perf_counter() - self._start)
-        self._span.__exit__(None, None, None)
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        with span(name):
+            start = time.perf_counter()
+            yield
+            self.add(name, time.perf_counter() - start)
 
 
 class Trace:
