@@ -7,6 +7,7 @@ from dreamer.cli.command import read_settings, run_command
 from dreamer.errors import DreamerError, import_extra
 from dreamer.loggers.monitor import PHASES
 from dreamer.loggers.wandb_sink import PROJECT, require_login
+from dreamer.settings.declaration import setting
 
 # Sections, their panels, and each panel's lines.
 PLOTS = {
@@ -35,8 +36,8 @@ VIEW = "dreamer"  # In its address. wandb would draw a new one at each save.
 
 @dataclass(frozen=True)
 class Settings:
-    entity: str | None
-    project: str | None
+    entity: str | None = setting(None, "a wandb user or team; null is WANDB_ENTITY, or your own")
+    project: str | None = setting(None, "null is WANDB_PROJECT, or dreamer")
 
 
 def build_sections() -> list[Any]:

@@ -18,6 +18,7 @@ from dreamer.errors import import_extra
 from dreamer.models.agent import Controller
 from dreamer.models.rssm import State
 from dreamer.runs.checkpoints import Choice, load_for_use
+from dreamer.settings.declaration import setting
 from dreamer.spaces import FAR, Field, Spaces
 
 TIMED_STEPS = 200
@@ -26,10 +27,10 @@ OPSET, IR_VERSION = 20, 9  # The newest that onnxruntime 1.17 takes.
 
 @dataclass(frozen=True)
 class Settings:
-    run_dir: str
-    checkpoint: Choice
-    trust: bool
-    out: str | None
+    run_dir: str = setting(None, "the run to export")
+    checkpoint: Choice = setting("latest", "or best, by evaluation return")
+    trust: bool = setting(False, "lets a run that someone else made run the code that it names")
+    out: str | None = setting(None, "null writes policy.onnx into the run directory")
 
 
 class PolicyGraph(nn.Module):

@@ -19,6 +19,7 @@ from dreamer.errors import DreamerError, suggest, user_path
 from dreamer.plots.curves import Curve, Task, find_runs, run_curves, stored_config
 from dreamer.plots.published import plain, reference_curves
 from dreamer.plots.text import keep_literal
+from dreamer.settings.declaration import setting
 
 log = logging.getLogger("dreamer.plot")  # As a command, its name is `__main__`.
 
@@ -29,12 +30,12 @@ MARKERS = "os^vDPX*<>hp"
 
 @dataclass(frozen=True)
 class Settings:
-    runs: list[str]
-    out: str
-    x: Literal["frames", "updates", "seconds"]
-    metric: str
-    reference: str | None
-    methods: list[str]
+    runs: list[str] = setting([], "run directories, folders of them, or glob patterns")
+    out: str = setting("curves.png", "or .svg, .pdf")
+    x: Literal["frames", "updates", "seconds"] = setting("frames", "offline runs get updates")
+    metric: str = setting("episode/return", "any key of metrics.jsonl, such as eval/return")
+    reference: str | None = setting(None, "a CSV of method, obs, task, frames, mean and std")
+    methods: list[str] = setting([], "those of the reference to draw, as [bro,sac]; all if empty")
 
 
 def draw(
