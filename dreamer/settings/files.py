@@ -67,8 +67,8 @@ def read_yaml(path: Path, stored: bool = False) -> tuple[str, Any]:
     """The file's text, and its settings. We wrote a `stored` one, where None or 1e3 is text."""
     data = path.read_bytes()
     try:
-        text = data.decode(yaml.reader.Reader(data).encoding or "")
-        text = text.lstrip("\ufeff").replace("\xa0", " ")  # Text pasted from the web has these.
+        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")  # For Hydra's header.
+        text = text.replace("\xa0", " ")  # Text pasted from the web has these.
         meant = _as_meant(text)
         return text, yaml.safe_load(data) if stored else OmegaConf.create(meant)
     except yaml.reader.ReaderError:

@@ -1,7 +1,7 @@
 """The user's code that settings name: as `module:name`, or as an object that was passed."""
 
-import functools
 import importlib
+import operator
 import pickle
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
@@ -45,7 +45,7 @@ def imported(path: str, key: str = "") -> Any:
     module_name, colon, name = path.partition(":")
     if not (module_name and colon and name) or module_name.startswith("."):
         raise DreamerError(f"{said} is not an import path. Write module:callable.")
-    try:
+    try:  # Not `pkgutil.resolve_name`, which refuses a file such as my-env.py or 2d_maze.py.
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):  # The module's own import failed.
@@ -55,7 +55,7 @@ def imported(path: str, key: str = "") -> Any:
             "or add that folder to PYTHONPATH."
         ) from None
     try:
-        found = functools.reduce(getattr, name.split("."), module)
+        found = operator.attrgetter(name)(module)
     except AttributeError:
         public = [each for each in vars(module) if not each.startswith("_")]
         hint = suggest(name, public, otherwise="Check the name.")

@@ -5,10 +5,11 @@ import functools
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from dreamer.errors import DreamerError, suggest
+from dreamer.settings.declaration import leaf_types
 from dreamer.settings.upgrade import REMOVED_SETTINGS, RENAMED_SETTINGS
 
 T = TypeVar("T")
@@ -47,15 +48,28 @@ def unknown_key(key: str, known: Iterable[str], otherwise: str = "") -> DreamerE
     return DreamerError(f"Unknown key '{key}'. {suggest(key, known, otherwise)}")
 
 
-def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one mapping from dotted keys."""
+def flatten(
+    tree: Any,
+    nests: Callable[[str, Any], object] = lambda _, part: isinstance(part, Mapping) and part,
+    prefix: str = "",
+) -> dict[str, Any]:
+    """The leaves of mappings or sequences, by dotted keys. `nests(key, part)` finds a branch."""
     flat: dict[str, Any] = {}
-    for name, value in data.items():
-        if isinstance(value, Mapping) and value:
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
+    for name, part in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        key = f"{prefix}{name}"
+        flat |= flatten(part, nests, f"{key}.") if nests(key, part) else {key: part}
     return flat
+
+
+def by_setting(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A section of `kind` that is given as a mapping stands for each of its keys."""
+    keys = leaf_types(kind)
+    return flatten(
+        values,
+        lambda key, part: (
+            isinstance(part, Mapping) and any(leaf.startswith(f"{key}.") for leaf in keys)
+        ),
+    )
 
 
 def check_unambiguous(key: str, typed: str) -> None:

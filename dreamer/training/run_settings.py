@@ -25,13 +25,12 @@ from dreamer.settings.composition import (
     resolve_stored,
 )
 from dreamer.settings.config import Config
-from dreamer.settings.declaration import leaf_types
 from dreamer.settings.files import read_yaml
 from dreamer.settings.imports import named_code, replace_code
 from dreamer.settings.overrides import split_override, typed_overrides
 from dreamer.settings.references import Reference, own_path, read, references_as
 from dreamer.settings.rules import check_rules
-from dreamer.settings.schema import convert, flatten
+from dreamer.settings.schema import by_setting, convert, flatten
 from dreamer.settings.stored import from_stored, pack, unresolved
 from dreamer.settings.upgrade import upgrade
 
@@ -57,7 +56,7 @@ def config_from_values(values: Mapping[str, Any]) -> Config:
         for key, value in values.items()
         if key.startswith("hydra") or (key in FILE_GROUPS and not isinstance(value, Mapping))
     }
-    others = _by_key({key: value for key, value in values.items() if key not in choices})
+    others = by_setting(Config, {key: each for key, each in values.items() if key not in choices})
     with hydra_set_aside():
         composer = Composer(Config, "train", [f"{key}={value}" for key, value in choices.items()])
         composed = composer.compose_one()
@@ -71,18 +70,6 @@ def config_from_values(values: Mapping[str, Any]) -> Config:
                 )
                 OmegaConf.update(composed, key, plain, force_add=True)
         return settle(composed, values=others)
-
-
-def _by_key(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A section that is given as a mapping stands for each of its keys."""
-    flat, types = dict[str, Any](), leaf_types(Config)
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        is_section = any(leaf.startswith(f"{key}.") for leaf in types) and isinstance(
-            value, Mapping
-        )
-        flat |= _by_key(value, f"{key}.") if is_section else {key: value}
-    return flat
 
 
 def settle(
