@@ -28,7 +28,7 @@ from dreamer.errors import DreamerError, suggest, user_path
 from dreamer.settings.algorithm import FAST_SIZES, SIZE_FACTORS
 from dreamer.settings.declaration import defaults, leaf_types
 from dreamer.settings.files import Folder
-from dreamer.settings.overrides import parse_override, spell_value, split_override
+from dreamer.settings.overrides import one_per_key, parse_override, spell_value, split_override
 from dreamer.settings.references import Granted, map_leaves, private_places, with_references
 from dreamer.settings.schema import unknown_key
 from dreamer.settings.stored import pack
@@ -69,6 +69,7 @@ class Composer:
             search_path.prepend("dreamer", f"{Folder.scheme()}://{folder.absolute()}")
         self.name, self.hydra = name, Hydra("train", _Loader(search_path, kind))
         self._types = leaf_types(kind)
+        typed = [each for override in typed for each in one_per_key(kind, override)]
         self._search = [o for o in typed if split_override(o)[0] == "hydra.searchpath"]
         given = dict(map(split_override, typed))
         if given.get("env.factory", "null") not in ("null", "None") and "env" not in given:

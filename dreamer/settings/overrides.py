@@ -1,15 +1,19 @@
 """Turns `key=value`, as people type it, into Hydra's grammar."""
 
+import ast
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
+from hydra._internal.grammar.utils import escape_special_characters
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from dreamer.errors import DreamerError
-from dreamer.settings.schema import check_unambiguous
+from dreamer.settings.schema import by_setting, check_unambiguous
 
 # Values that are text, or lists of text, whatever Hydra's grammar would make of them.
 TEXT_KEYS = (
@@ -38,6 +42,36 @@ def parse_override(override: str) -> Override:
         return OverridesParser.create().parse_override(override)
     except HydraException as error:
         raise DreamerError(f"Cannot read '{override}': {str(error).splitlines()[0]}") from None
+
+
+def one_per_key(kind: type, override: str) -> list[str]:
+    """`learner={horizon: 5}` sets only `learner.horizon`, on a resume too.
+
+    The value may also be Python or JSON, in which a wandb agent writes a nested parameter.
+    """
+    key, text = split_override(override)
+    if text.startswith(("{", "[{")) and key not in TEXT_KEYS and not key.startswith("hydra"):
+        for read in (json.loads, ast.literal_eval, lambda _: parse_override(override).value()):
+            with suppress(ValueError, SyntaxError, TypeError, DreamerError):
+                if isinstance(value := read(text), dict | list):
+                    settings = by_setting(kind, {key: value})
+                    spelled = [f"{name}={_in_grammar(part)}" for name, part in settings.items()]
+                    # The grammar would make a number of the key '7'.
+                    if [parse_override(each).value() for each in spelled] == [*settings.values()]:
+                        return spelled
+    return [override]
+
+
+def _in_grammar(value: Any) -> str:
+    """Hydra's, which has no quotes around a key."""
+    if isinstance(value, dict):
+        items = (f"{escape_special_characters(str(k))}:{_in_grammar(v)}" for k, v in value.items())
+        return f"{{{','.join(items)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_in_grammar, value))}]"
+    if isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
+    return "null" if value is None else repr(value)
 
 
 def spell_value(key: str, value: str, kind: object) -> str:

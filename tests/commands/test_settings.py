@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import json
 import logging
 import re
 import sys
@@ -17,6 +18,7 @@ from dreamer.settings.composition import CONFIGS, Composer
 from dreamer.settings.config import Config
 from dreamer.settings.declaration import leaf_types
 from dreamer.settings.schema import parse
+from dreamer.settings.stored import stored_yaml
 from dreamer.settings.upgrade import RENAMED_SETTINGS, upgrade
 from dreamer.system.devices import choose_device
 from dreamer.training.run_settings import load_config, settle
@@ -90,6 +92,8 @@ def test_names_ignore_case_and_paths_are_taken_literally(monkeypatch, tmp_path):
         ("frames=200.000", "ambiguous. Write 200_000"),
         ("env.kwargs.sizes=[1,", "Cannot read"),
         ("horizon=5", "Did you mean 'learner.horizon'"),
+        ("env.kwargs.tariff={'7':1}", "Cannot read"),
+        ("learner={'horizn':5}", "Did you mean 'learner.horizon'"),
         ("+experiment=mine", "--config-dir"),
         ("hydra/launcher=jobilb", "Did you mean 'joblib'"),
         ("hydra.sweep.dri=x", "hydra.sweep.dri"),
@@ -106,6 +110,29 @@ def test_mistakes_get_one_line_that_names_the_key(overrides, message):
     with pytest.raises(DreamerError, match=message) as caught:
         load_config(overrides.split())
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("write", [repr, json.dumps])
+def test_a_sweeps_nested_parameters(write):
+    kwargs = {"name": "it's 7, \\", "a b": [{"x": None}], "on": True, "digits": "007"}
+    nested = {
+        "learner": {"horizon": 5, "vector_limit": None, "optimiser": {"model_lr": 1e-05}},
+        "collector": {"envs": 2},
+        "env": {"factory": "my:Env", "kwargs": kwargs},
+        "wandb": {"name": "a, b", "tags": ["x"]},
+    }
+    config = load_config([f"{key}={write(value)}" for key, value in nested.items()])
+    learner = config.learner
+    assert (learner.horizon, learner.vector_limit, learner.optimiser.model_lr) == (5, None, 1e-5)
+    assert (config.collector.envs, config.env.suite, config.env.kwargs) == (2, "gym", kwargs)
+    assert (config.wandb.name, config.wandb.tags) == ("a, b", ["x"])
+
+
+def test_a_section_typed_on_a_resume_leaves_its_other_keys(tmp_path):
+    (tmp_path / "run.json").touch()
+    (tmp_path / "config.yaml").write_text(stored_yaml(load_config(["learner.discount=0.5"])))
+    learner = load_config([f"run_dir={tmp_path}", "learner={horizon: 5}"]).learner
+    assert (learner.horizon, learner.discount) == (5, 0.5)
 
 
 def test_devices():
