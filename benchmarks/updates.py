@@ -13,7 +13,7 @@ import torch
 from dreamer.kernels.execution import uncompiled
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
-from dreamer.settings.config import LearnerConfig, ModelConfig
+from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.settings.schema import parse
 from dreamer.spaces import Field, Spaces
 from dreamer.system.devices import Placement

@@ -26,7 +26,8 @@ from dreamer.plots.video import VideoWriter
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
 from dreamer.runs.compatibility import check_serves
 from dreamer.runs.user_code import admit_code
-from dreamer.settings.config import Config, Count, EnvConfig, Whole
+from dreamer.settings.config import Config, EnvConfig
+from dreamer.settings.declaration import Count, Whole
 from dreamer.settings.imports import PASSED
 from dreamer.settings.overrides import split_override
 from dreamer.spaces import Spaces

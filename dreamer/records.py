@@ -23,7 +23,7 @@ from dreamer.spaces import Spaces
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
-    from dreamer.settings.config import RSSMConfig
+    from dreamer.settings.algorithm import RSSMConfig
 
 OBSERVATION_KEYS = ("vector", "category", "image", "mask")
 LATENT_KEYS = ("h", "z")

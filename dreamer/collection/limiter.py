@@ -1,6 +1,6 @@
 """Holds the train ratio by stopping whichever side runs ahead."""
 
-from dreamer.settings.config import PrefillConfig
+from dreamer.settings.algorithm import PrefillConfig
 
 
 class Limiter:

@@ -12,7 +12,7 @@ from dreamer.learning.objective import SATURATED
 from dreamer.maths.returns import lambda_returns
 from dreamer.models.rssm import State
 from dreamer.models.world import reward_unit
-from dreamer.settings.config import LearnerConfig
+from dreamer.settings.algorithm import LearnerConfig
 
 STARTS = 256
 OPEN_LOOP_STEPS = 16

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dreamer.models.layers import NORM_EPSILON, BlockLinear, Linear, RMSNorm
 from dreamer.models.views import M, view_of
-from dreamer.settings.config import GROUPS
+from dreamer.settings.algorithm import GROUPS
 
 
 class Deferred(nn.Module):

@@ -13,7 +13,7 @@ from dreamer.learning.window import Window
 from dreamer.maths.returns import lambda_returns
 from dreamer.models.actor import Actor
 from dreamer.models.rssm import RSSM
-from dreamer.settings.config import LearnerConfig
+from dreamer.settings.algorithm import LearnerConfig
 
 
 class Predictions(NamedTuple):

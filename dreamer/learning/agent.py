@@ -12,7 +12,7 @@ from dreamer.models.actor import Actor
 from dreamer.models.agent import acting_tensors
 from dreamer.models.heads import make_head
 from dreamer.models.world import WorldModel
-from dreamer.settings.config import LearnerConfig, ModelConfig
+from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 
 

@@ -13,7 +13,7 @@ from dreamer.learning.world_model import Steps
 from dreamer.models.actor import Actor
 from dreamer.models.layers import MLP, Linear
 from dreamer.models.rssm import RSSM
-from dreamer.settings.config import LearnerConfig, ModelConfig, RewardWeights
+from dreamer.settings.algorithm import LearnerConfig, ModelConfig, RewardWeights
 
 FADING_POWER = 6  # Half of the bonus is left when a tenth of the steps are rewarded.
 

@@ -14,7 +14,7 @@ from dreamer.learning.ranks import Ranks
 from dreamer.maths.optimiser import Optimiser
 from dreamer.models.user_parts import user_parts
 from dreamer.records import allocate, row_layout
-from dreamer.settings.config import LearnerConfig, ModelConfig
+from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 from dreamer.system.devices import Placement
 from dreamer.system.profiling import span

@@ -7,7 +7,7 @@ from torch import Tensor
 from dreamer.learning.window import Window
 from dreamer.maths.transforms import typical, updated_moments
 from dreamer.models.world import WorldModel, reward_unit
-from dreamer.settings.config import LearnerConfig
+from dreamer.settings.algorithm import LearnerConfig
 
 Gather = Callable[[Tensor], Tensor]  # Joins a tensor's first axis over all learners.
 

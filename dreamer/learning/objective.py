@@ -17,7 +17,7 @@ from dreamer.maths.returns import return_scale, updated_return_range
 from dreamer.models.rssm import RSSM
 from dreamer.models.views import detached
 from dreamer.models.world import WorldModel
-from dreamer.settings.config import LearnerConfig
+from dreamer.settings.algorithm import LearnerConfig
 from dreamer.system.profiling import span
 
 SATURATED = 0.99  # An action beyond this is reported as at its bound.

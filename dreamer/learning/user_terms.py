@@ -10,7 +10,7 @@ from dreamer.errors import DreamerError
 from dreamer.learning.world_model import Steps
 from dreamer.models.user_parts import UserPart, read_fields, unpack, user_shape
 from dreamer.models.world import WorldModel
-from dreamer.settings.config import LossWeights, TermConfig
+from dreamer.settings.algorithm import LossWeights, TermConfig
 from dreamer.spaces import Spaces
 
 OUR_LOSSES = {field.name for field in dataclasses.fields(LossWeights)} | {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dreamer.models.rssm import RSSM, State
 from dreamer.records import OBSERVATION_KEYS
-from dreamer.settings.config import LearnerConfig
+from dreamer.settings.algorithm import LearnerConfig
 
 
 class Window(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from dreamer.models.layers import MLP, Linear, initial_weight
 from dreamer.models.thumbnails import Shrink
 from dreamer.models.world import WorldModel
-from dreamer.settings.config import LearnerConfig, ModelConfig
+from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 
 # A decoder that only makes videos learns from one row in this many. Its weight is cut, as the

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamer.maths.orthogonal import orthogonalised
-from dreamer.settings.config import OptimiserConfig
+from dreamer.settings.algorithm import OptimiserConfig
 
 BETA1, BETA2 = 0.9, 0.999
 MIN_WEIGHT_NORM = 1e-3

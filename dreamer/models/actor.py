@@ -19,7 +19,7 @@ from dreamer.maths.distributions import (
     one_hot,
 )
 from dreamer.models.layers import MLP, Linear
-from dreamer.settings.config import ActorConfig, LayerConfig
+from dreamer.settings.algorithm import ActorConfig, LayerConfig
 from dreamer.spaces import Spaces
 
 SOFTPLUS_START = math.log(math.expm1(5.0))  # A softplus deviation starts near 5.

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from dreamer.models.actor import Actor
 from dreamer.models.world import StateEstimator
-from dreamer.settings.config import ModelConfig
+from dreamer.settings.algorithm import ModelConfig
 from dreamer.spaces import Spaces
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamer.models.layers import MLP, Activation, BlockLinear, Linear, RMSNorm
-from dreamer.settings.config import GROUPS, LayerConfig, RSSMConfig
+from dreamer.settings.algorithm import GROUPS, LayerConfig, RSSMConfig
 
 
 def gated_update(h: Tensor, parts: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from dreamer.models.images import IMAGE_DECODERS
 from dreamer.models.layers import MLP, Linear
 from dreamer.models.rssm import State
-from dreamer.settings.config import ModelConfig
+from dreamer.settings.algorithm import ModelConfig
 from dreamer.spaces import READ_KINDS, Spaces
 
 

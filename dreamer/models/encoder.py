@@ -12,7 +12,7 @@ from dreamer.models.images import IMAGE_ENCODERS, centred
 from dreamer.models.layers import MLP
 from dreamer.models.thumbnails import Thumbnails
 from dreamer.models.user_parts import build_user_encoders
-from dreamer.settings.config import ModelConfig
+from dreamer.settings.algorithm import ModelConfig
 from dreamer.spaces import FAR, READ_KINDS, Kind, Spaces
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from dreamer.maths.distributions import IndependentNormal, fixed_scale
 from dreamer.maths.twohot import BINS, make_bins, twohot_loss, twohot_mean
 from dreamer.models.layers import MLP, Linear
-from dreamer.settings.config import ContinuationConfig, HeadConfig, LayerConfig
+from dreamer.settings.algorithm import ContinuationConfig, HeadConfig, LayerConfig
 
 
 def _network(

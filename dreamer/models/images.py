@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from dreamer.models.layers import MLP, Activation, BlockLinear, Conv, Linear
 from dreamer.models.rssm import State
 from dreamer.models.thumbnails import THUMBNAIL_CELL
-from dreamer.settings.config import GROUPS, LayerConfig, ModelConfig
+from dreamer.settings.algorithm import GROUPS, LayerConfig, ModelConfig
 
 SHRINKAGE = 16  # Pixels per side of a cell of the coarsest feature map.
 PATCH = 4

@@ -13,7 +13,7 @@ from dreamer.maths.distributions import (
     normal_noise,
     one_hot,
 )
-from dreamer.settings.config import RSSMConfig
+from dreamer.settings.algorithm import RSSMConfig
 
 UNIFORM_MIX = 0.01
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.settings.config import GROUPS, LayerConfig
+from dreamer.settings.algorithm import GROUPS, LayerConfig
 
 NORM_EPSILON = 1e-4
 TRUNCATION_GAIN = 1.1368  # Restores the variance that truncating at two deviations removes.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from dreamer.models.cells import CELLS
 from dreamer.models.latents import make_latent
 from dreamer.models.layers import MLP, Linear
-from dreamer.settings.config import LayerConfig, RSSMConfig
+from dreamer.settings.algorithm import LayerConfig, RSSMConfig
 
 
 class State(NamedTuple):

@@ -10,7 +10,7 @@ from dreamer.models.decoder import Decoder
 from dreamer.models.encoder import Encoder
 from dreamer.models.heads import ContinuationHead, make_head
 from dreamer.models.rssm import RSSM, State
-from dreamer.settings.config import ModelConfig
+from dreamer.settings.algorithm import ModelConfig
 from dreamer.spaces import Spaces
 
 

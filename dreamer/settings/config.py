@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Le
 
-from dreamer.settings.algorithm import *  # noqa: F403  (Until their users import them from there.)
 from dreamer.settings.algorithm import (
     LearnerConfig,
     ModelConfig,

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer.collection.limiter import Limiter
-from dreamer.settings.config import PrefillConfig
+from dreamer.settings.algorithm import PrefillConfig
 
 
 @given(

@@ -16,7 +16,7 @@ from dreamer.maths.distributions import OneHot, TanhNormal
 from dreamer.maths.optimiser import Optimiser
 from dreamer.maths.transforms import symlog
 from dreamer.models.layers import BlockLinear
-from dreamer.settings.config import OptimiserConfig
+from dreamer.settings.algorithm import OptimiserConfig
 
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf])
 # Of a and b [N, W], a matrix m [O, W], its bias c [O], and a vector v [W].

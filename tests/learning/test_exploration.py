@@ -16,7 +16,7 @@ from dreamer.errors import DreamerError
 from dreamer.kernels.execution import Fused
 from dreamer.learning.exploration import updated_drought, with_intrinsic_reward
 from dreamer.learning.world_model import Steps
-from dreamer.settings.config import RewardWeights
+from dreamer.settings.algorithm import RewardWeights
 
 EXPLORING = ("model.ensemble.members=3", "learner.rewards.disagreement=1")
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from dreamer.maths.optimiser import Optimiser
 from dreamer.maths.orthogonal import orthogonalised
-from dreamer.settings.config import OptimiserConfig
+from dreamer.settings.algorithm import OptimiserConfig
 
 
 def step(optimiser, gradients, apply=True):
