@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from dreamer.api.policy import load_controller
 from dreamer.cli.command import make_parser, read_arguments, run_command, settings_from
-from dreamer.collection.evaluation import play_episodes
+from dreamer.collection.evaluation import UNSEEN, play_episodes
 from dreamer.data.recording import EpisodeFolder, Recorded
 from dreamer.envs.isolated import Isolated
 from dreamer.envs.lifetime import close_all
@@ -25,6 +25,7 @@ from dreamer.models.agent import Controller
 from dreamer.plots.video import VideoWriter
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
 from dreamer.runs.compatibility import check_serves
+from dreamer.runs.files import own_folder, replacing
 from dreamer.runs.user_code import admit_code
 from dreamer.settings.config import Config, EnvConfig
 from dreamer.settings.declaration import Count, Whole
@@ -66,7 +67,8 @@ def main() -> None:
     checkpoint = _load(settings, task)
     config, spaces, controller = checkpoint.config, checkpoint.spaces, load_controller(checkpoint)
     frames = checkpoint.content["counters"]["frames"]
-    folder = None
+    # The episodes that chose the best checkpoint are the ones that it was lucky in.
+    folder, seed = None, settings.seed + UNSEEN * (settings.checkpoint == "best")
     if settings.save_episodes is not None:
         folder = EpisodeFolder(settings.save_episodes, config, spaces)
     try:
@@ -75,7 +77,7 @@ def main() -> None:
             spaces,
             controller,
             settings.episodes,
-            settings.seed,
+            seed,
             make=functools.partial(_make_fitting, checkpoint, folder),
         )
     except DreamerError:
@@ -87,7 +89,7 @@ def main() -> None:
         changed = "_changed" * (settings.env != EnvChanges({}, None))
         path = checkpoint.run_dir / "videos" / f"evaluation_{frames:09d}{changed}.mp4"
         try:
-            _film(path, config, spaces, controller, settings.seed)
+            _film(path, config, spaces, controller, seed)
             video = str(path)
         except Exception as error:
             problem = (
@@ -125,7 +127,9 @@ def _load(settings: Settings, task: list[str]) -> Checkpoint:
     if wrappers is not None:
         config["env"]["wrappers"] = wrappers
     own = [("env.wrappers", each) for each in wrappers or () if not each.startswith(PASSED)]
-    config = admit_code(config, checkpoint.run_dir, settings.trust, ("env", "model"), own)
+    config = admit_code(
+        config, checkpoint.run_dir, settings.trust, ("env", "model"), own, code=checkpoint.code
+    )
     if task:
         named = load_config([*task, f"env.action_repeat={config['env']['action_repeat']}"]).env
         config["env"] = asdict(named) | {"wrappers": config["env"]["wrappers"]}
@@ -164,9 +168,9 @@ def _check_actions(given: Spaces, own: Spaces, name: str) -> None:
 
 def _film(path: Path, config: Config, spaces: Spaces, controller: Controller, seed: int) -> None:
     """Plays the first episode again in another process, where rendering can crash or hang alone."""
-    path.parent.mkdir(exist_ok=True)
+    own_folder(path.parent)
     make = functools.partial(Isolated, video=True, timeout=config.collector.handshake_timeout)
-    with closing(VideoWriter(path)) as writer:
+    with replacing(path, path.suffix) as partial, closing(VideoWriter(partial)) as writer:
 
         def add_frame(env: Environment) -> None:
             writer.add(env.render(), fps=1 / env.seconds_per_step)

@@ -9,6 +9,9 @@ from hypothesis import settings
 from support import train
 from wandb_server import wandb_variables
 
+from dreamer.envs.probe import try_environment
+from dreamer.training import plan
+
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -34,6 +37,17 @@ def own_state_folder(tmp_path_factory, worker_id):
             "XDG_STATE_HOME", str((own if worker_id == "master" else own.parent) / "state")
         )
         yield
+
+
+@pytest.fixture
+def probing_here(monkeypatch):
+    """Spares each run the second that it takes to start the probe's process."""
+
+    def probe(config, *_, **__):
+        try_environment((reports := []).append, config, 1, False)
+        return reports[-1]
+
+    monkeypatch.setattr(plan, "probe_environment", probe)
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """`python -m dreamer.train`, with the fault that SABOTAGE names planted in it."""
 
+import datetime
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ from dreamer.cli.command import run_command
 
 fault, _, detail = os.environ["SABOTAGE"].partition(":")
 real_fsync = os.fsync
+RANK_TIMEOUT = 3
 
 
 def signal_in_save(fd):
@@ -45,6 +47,20 @@ def photograph_every_stage(save):
     return saving
 
 
+def shorten_rank_timeout(run):
+    """Only once every rank is up, as they may start far apart."""
+
+    def running(self, *arguments):
+        from torch.distributed.distributed_c10d import _set_pg_timeout
+
+        self.ranks.share(None)
+        self.ranks._timeout = RANK_TIMEOUT
+        _set_pg_timeout(datetime.timedelta(seconds=RANK_TIMEOUT), self.ranks._host_group)
+        return run(self, *arguments)
+
+    return running
+
+
 if fault == "signal_in_save":
     os.fsync = signal_in_save
 elif fault == "stall_in_compile":
@@ -59,4 +75,10 @@ elif fault == "photograph_save":
     from dreamer.training.snapshots import Snapshots
 
     Snapshots.save = photograph_every_stage(Snapshots.save)
+elif fault == "slow_evaluation":
+    from dreamer.collection import evaluation
+    from dreamer.training.loop import Trainer
+
+    Trainer.run, play = shorten_rank_timeout(Trainer.run), evaluation._evaluate
+    evaluation._evaluate = lambda *given: time.sleep(RANK_TIMEOUT + 1) or play(*given)
 run_command(train.main)

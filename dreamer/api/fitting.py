@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.api.guest import process_restored
+from dreamer.api.guest import one_at_a_time, process_restored
 from dreamer.api.naming import env_settings
 from dreamer.api.passing import as_settings
 from dreamer.api.run import Run
@@ -21,6 +21,7 @@ from dreamer.system.signals import StopSignal
 from dreamer.training.run_settings import config_from_values
 
 
+@one_at_a_time()
 def fit(
     env: str | Callable[..., Any] | None,
     run_dir: str | Path | None = None,
@@ -40,6 +41,7 @@ def fit(
         on_metrics: Called with each row of metrics. If it returns True, the run saves and stops.
 
     An interrupt, or an error, saves the run before it is raised. Mistakes raise `DreamerError`.
+    A call waits for any that another thread has under way.
     """
     launched_at, stop = time.monotonic(), StopSignal()
     listener = _Listener(on_metrics, stop)

@@ -2,12 +2,29 @@
 
 import logging
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from dreamer.envs.lifetime import generators_kept
+
+log = logging.getLogger(__name__)
+
+_TRAINING = threading.RLock()
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Random generators, Hydra's state and the environment's variables are the whole process's."""
+    if not _TRAINING.acquire(blocking=False):
+        log.warning("Waiting for the fit in another thread. To train side by side, use processes.")
+        _TRAINING.acquire()
+    try:
+        yield
+    finally:
+        _TRAINING.release()
 
 
 @contextmanager

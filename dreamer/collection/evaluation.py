@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 BATCH = 10
 SEED_DOMAIN = 0xE7A1  # Keeps evaluation's seeds apart from collection's.
+UNSEEN = 2**32  # Added to a seed, it gives episodes that no training run has played.
 
 
 def play_episodes(
@@ -94,6 +96,11 @@ def _play(
             transition = env.step(pick(actions, index))
             totals[index] += float(transition.reward)
             lengths[index] += 1
+            if not math.isfinite(totals[index]):
+                raise DreamerError(
+                    f"{config.env.name} gave a reward of {float(transition.reward)} at step "
+                    f"{lengths[index]}, so the episode has no return. Make its rewards finite."
+                )
             if transition.is_last or lengths[index] == config.eval.max_steps:
                 infos[index] = numbers_in(transition.info)
                 del running[index]

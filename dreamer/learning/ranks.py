@@ -1,8 +1,9 @@
 """The learners of one torchrun job. Alone, every operation here is the identity."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,11 +16,18 @@ from dreamer.errors import DreamerError
 T = TypeVar("T")
 Exchange = Callable[[], object]
 
+SIGNS_PER_TIMEOUT = 4
+
+
+class _StillBusy:
+    """Stands in an exchange for the value of a rank that has not got there yet."""
+
 
 class Ranks:
     def __init__(self) -> None:
         self.index, self.count = 0, 1
         self._host_group: Any = None
+        self._timeout = 0.0
         self._perform: Callable[[Exchange], object] = lambda exchange: exchange()
 
     @classmethod
@@ -32,6 +40,7 @@ class Ranks:
             # Counters travel between hosts, so that agreeing on them never waits for a GPU.
             ranks._host_group = dist.new_group(backend="gloo", timeout=limit)
             ranks.index, ranks.count = dist.get_rank(), dist.get_world_size()
+            ranks._timeout = timeout
         return ranks
 
     @property
@@ -40,6 +49,33 @@ class Ranks:
 
     def share(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
+        values = self._exchange(value)
+        while any(isinstance(each, _StillBusy) for each in values):
+            values = self._exchange(value)
+        return values
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """For a rank's own long work, just before a `share`: the others wait while it is alive."""
+        if self.count == 1:
+            yield
+            return
+        done = threading.Event()
+
+        def give_signs_of_life() -> None:
+            with suppress(DreamerError):  # The `share` will meet the same.
+                while not done.wait(self._timeout / SIGNS_PER_TIMEOUT):
+                    self._exchange(_StillBusy())
+
+        thread = threading.Thread(target=give_signs_of_life, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _exchange(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
             with _explained():

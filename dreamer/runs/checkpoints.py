@@ -4,8 +4,10 @@ import hashlib
 import json
 import logging
 import operator
-import shutil
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -13,9 +15,10 @@ import torch
 from torch import Tensor
 
 from dreamer.errors import DreamerError, explain, suggest, user_path
-from dreamer.runs.directory import MARKER
-from dreamer.runs.files import sync_directory, write_durably
-from dreamer.runs.journal import entry_files
+from dreamer.runs.directory import MARKER, UNSAVED, holds_checkpoint
+from dreamer.runs.files import own_folder, remove, sync_directory, write_durably
+from dreamer.runs.journal import entry_files, journal_files
+from dreamer.runs.pickle_files import CODE, Pickles, keep_own_pickles, write_pickles
 from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
 from dreamer.runs.user_code import admit_code
 from dreamer.settings.config import Config
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 KEPT = 2
 Choice = Literal["latest", "best"]
 MANIFEST, TENSORS = "manifest.json", "learner.safetensors"
+NUMBER = re.compile("[0-9]{8}")
 
 
 class Checkpoint(NamedTuple):
@@ -43,6 +47,11 @@ class Checkpoint(NamedTuple):
     @property
     def run_dir(self) -> Path:
         return self.path.parents[1]
+
+    @property
+    def code(self) -> Path:
+        """The folder with the pickles of the objects that it was made with."""
+        return self.path / CODE if (self.path / CODE).exists() else self.run_dir / CODE
 
     @property
     def spaces(self) -> Spaces:
@@ -98,12 +107,25 @@ class Checkpoints:
             if path.name > checkpoint.path.name:
                 path.rename(path.with_suffix(".damaged"))
 
-    def write(self, content: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    def supersede(self, but_newest: int = 0) -> None:
+        """Move checkpoints to `superseded/N`, which opens as a run directory does."""
+        for path in self._complete()[::-1][but_newest:]:
+            keep_own_pickles(path)
+            shelf = own_folder(self.directory.parent / "superseded")
+            free = next(shelf / str(n) for n in count(1) if not (shelf / str(n)).exists())
+            path.rename(own_folder(own_folder(free) / self.directory.name) / path.name)
+            log.info(
+                "The earlier %s checkpoint is kept in %s.", self.directory.name, free.resolve()
+            )
+
+    def write(
+        self, content: dict[str, Any], tensors: Mapping[str, Tensor], pickles: Pickles | None = None
+    ) -> None:
         """Renaming the finished folder is the one step that makes a checkpoint exist."""
-        self.directory.mkdir(exist_ok=True)
-        taken = [int(path.stem) for path in self.directory.iterdir() if path.stem.isdigit()]
-        partial = self.directory / f"{max(taken, default=0) + 1:08d}.partial"
-        partial.mkdir()
+        names = [path.stem for path in own_folder(self.directory).iterdir()]
+        number = 1 + max((int(name) for name in names if NUMBER.fullmatch(name)), default=0)
+        (partial := self.directory / f"{number:08d}.partial").mkdir()
+        write_pickles(partial, pickles or {})
         content = content | {
             "format": FORMAT,
             "tensors_sha256": write_tensors(partial / TENSORS, tensors),
@@ -113,14 +135,17 @@ class Checkpoints:
             partial / MANIFEST, f'{{"sha256": "{_sha256(text)}", "content": {text}}}\n'.encode()
         )
         partial.rename(partial.with_suffix(""))
+        (self.directory / UNSAVED).unlink(missing_ok=True)
         sync_directory(self.directory)
 
-    def keep_newest(self, count: int) -> None:
+    def keep_newest(self, kept: int) -> None:
         """Remove the others, and what unfinished saves left."""
-        for path in self._complete()[::-1][count:]:
+        own_folder(self.directory)
+        for path in self._complete()[::-1][kept:]:
             path.rename(path.with_suffix(".partial"))  # Never a half-deleted checkpoint.
         for path in self.directory.glob("*.partial"):
-            shutil.rmtree(path)
+            if NUMBER.fullmatch(path.stem):
+                _delete(path)
 
     def prune(self) -> None:
         """Remove old checkpoints, and the replay files that no other needs."""
@@ -132,14 +157,14 @@ class Checkpoints:
                 needed.update(*map(entry_files, content["replay"] + content.get("logged", [])))
             except Damaged:
                 continue
-        for path in self.replay.glob("*.safetensors*"):
+        for path in journal_files(own_folder(self.replay)):
             if path.name not in needed:
                 path.unlink()
 
     def _complete(self) -> list[Path]:
         # Not `glob`, to which a folder that may not be read is an empty one.
         paths = self.directory.iterdir() if self.directory.exists() else ()
-        return sorted(path for path in paths if path.name.isdigit())
+        return sorted(path for path in paths if NUMBER.fullmatch(path.name))
 
     def _open(self, path: Path) -> Checkpoint:
         content = _read_manifest(path)
@@ -150,6 +175,18 @@ class Checkpoints:
             )
         verify(path / TENSORS, content["tensors_sha256"])
         return Checkpoint(path, upgrade(content))
+
+
+def _delete(checkpoint: Path) -> None:
+    """What else was put into its folder stays, and so does whatever a link leads to."""
+    if checkpoint.is_symlink():
+        checkpoint.unlink()
+    elif checkpoint.is_dir():
+        for name in (MANIFEST, TENSORS, CODE):
+            remove(checkpoint / name)
+            remove(checkpoint / f"{name}.partial")
+        with suppress(OSError):
+            checkpoint.rmdir()
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
@@ -187,6 +224,11 @@ def load_newest(run_dir: str | Path, choice: Choice = "latest", key: str = "run_
             f"{key} {path} has no best checkpoint, which training keeps when an evaluation ends. "
             "Use the latest, or train on with eval.episodes above 0."
         )
+    if holds_checkpoint(path / "best"):
+        raise DreamerError(
+            f"{key} {path} has only its best checkpoint, which checkpoint=best opens. For anything "
+            "else it needs checkpoints/."
+        )
     if (path / MARKER).exists():
         raise DreamerError(
             f"{key} {path} has no checkpoint yet. Training saves one every "
@@ -201,5 +243,7 @@ def load_for_use(
 ) -> Checkpoint:
     """A checkpoint whose config's `sections` may be built, with any code that they name."""
     path, content = checkpoint = load_newest(run_dir, choice)
-    config = admit_code(content["config"], checkpoint.run_dir, trust, sections)
+    config = admit_code(
+        content["config"], checkpoint.run_dir, trust, sections, code=checkpoint.code
+    )
     return Checkpoint(path, content | {"config": config})

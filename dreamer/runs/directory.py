@@ -9,13 +9,17 @@ import re
 import tempfile
 import time
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
 
 import yaml
 
 from dreamer.errors import DreamerError, explain, user_path
-from dreamer.runs.files import write_durably
-from dreamer.runs.user_code import keep_code
+from dreamer.runs.files import HeldFolder, write_durably
+from dreamer.runs.journal import journal_files
+from dreamer.runs.metrics import ABANDONED, METRICS
+from dreamer.runs.pickle_files import CODE, changed_pickles, replace_pickles, write_pickles
+from dreamer.runs.user_code import note_trust, pickles
 from dreamer.settings.config import Config
 from dreamer.settings.imports import Passed
 
@@ -25,6 +29,13 @@ MARKER, LOCK, CONFIG = "run.json", "run.lock", "config.yaml"
 # What a fresh volume holds, or a launch that died before it wrote the marker.
 HARMLESS = {LOCK, f"{MARKER}.partial", "lost+found", ".DS_Store"}
 HARMLESS |= {"multirun.yaml", ".submitit", ".hydra", "train.log"}  # Hydra may be there first.
+# In checkpoints/ until the first save. Without it, an empty checkpoints/ was emptied by someone.
+UNSAVED = "none-yet"
+# What a run appends to, or deletes and overwrites in. Other files are replaced whole.
+NEVER_LINKS = (
+    LOCK, METRICS, ABANDONED, CODE, "checkpoints", "best", "superseded", "replay", "videos",
+    "profile",
+)  # fmt: skip
 
 yaml.SafeDumper.add_representer(Passed, lambda dumper, name: dumper.represent_str(str(name)))
 
@@ -39,7 +50,11 @@ def choose_path(config: Config) -> Path:
 
 
 def has_checkpoint(path: Path) -> bool:
-    return any(path.glob(f"checkpoints/{'[0-9]' * 8}/manifest.json"))
+    return holds_checkpoint(path / "checkpoints")
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    return any(folder.glob(f"{'[0-9]' * 8}/manifest.json"))
 
 
 def is_run(path: Path) -> bool:
@@ -64,46 +79,91 @@ def _read_id(path: Path) -> str | None:
         return None
 
 
-class RunDirectory:
+class RunDirectory(HeldFolder):
     """Holds a lock until `close`. The kernel drops it if the process dies."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            is_run(path)
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = (path / LOCK).open("a")
-        except OSError as error:
-            raise DreamerError(f"Cannot write to run_dir {path}. {explain(error)}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.close()
-            raise DreamerError(
-                f"Another trainer is using run_dir {path}. Stop it, or choose another."
-            ) from None
-        except OSError as error:  # Some cluster file systems have no locks.
-            log.warning("Cannot lock run_dir (%s); start no second trainer in it.", error.strerror)
-        existing = _read_id(path)
-        # A wandb agent chooses the id, and a later resume has to find the same run.
-        self.id = existing or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
-        if existing is None:
-            write_durably(path / MARKER, json.dumps({"dreamer_run": self.id}).encode())
-        for folder in ("checkpoints", "videos"):
-            (path / folder).mkdir(exist_ok=True)
-        for folder in ("checkpoints", "replay"):  # Now, and not at the first save.
-            if (path / folder).exists():
-                _check_writable(path / folder)
+        with ExitStack() as opened:
+            try:
+                is_run(path)
+                _refuse_links(path)
+                path.mkdir(parents=True, exist_ok=True)
+                super().__init__(path)
+                opened.callback(super().close)
+                self._lock(opened.enter_context((path / LOCK).open("a")).fileno())
+            except OSError as error:
+                raise DreamerError(f"Cannot write to run_dir {path}. {explain(error)}") from None
+            _refuse_remains(path)
+            existing = _read_id(path)
+            # A wandb agent chooses the id, and a later resume has to find the same run.
+            self.id = existing or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+            if existing is None:
+                write_durably(path / MARKER, json.dumps({"dreamer_run": self.id}).encode())
+            for folder in ("checkpoints", "videos"):
+                (path / folder).mkdir(exist_ok=True)
+            for folder in ("checkpoints", "replay"):  # Now, and not at the first save.
+                if (path / folder).exists():
+                    _check_writable(path / folder)
+            if not any((path / "checkpoints").glob("[0-9]" * 8)):
+                write_durably(path / "checkpoints" / UNSAVED, b"")
+            self._opened = opened.pop_all()
 
     def write_config(self, config: Config) -> None:
-        """With the code that it names, which has to be there first."""
-        keep_code(config, self.path)
-        write_durably(
-            self.path / CONFIG, yaml.safe_dump(dataclasses.asdict(config), sort_keys=False).encode()
-        )
+        """With the code that it names, which has to be there first.
+
+        On a resume, an object that was passed anew replaces the stored one only with a save.
+        """
+        given = pickles(config)
+        if not has_checkpoint(self.path):
+            replace_pickles(self.path, given)
+        later = changed_pickles(self.path / CODE, given)
+        write_pickles(self.path, {name: given[name] for name in given.keys() - later.keys()})
+        note_trust(config)
+        text = yaml.safe_dump(dataclasses.asdict(config), sort_keys=False)
+        write_durably(self.path / CONFIG, text.encode())
 
     def close(self) -> None:
-        self._lock.close()
+        self._opened.close()
+
+    def _lock(self, lock_file: int) -> None:
+        """The file's lock reaches other machines. The folder's outlives `rm run_dir/*`."""
+        for fd in (lock_file, self.fd):
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise DreamerError(
+                    f"Another trainer is using run_dir {self.location}. Stop it, or choose another."
+                ) from None
+            except OSError as error:  # Some cluster file systems have no locks.
+                if fd == lock_file:
+                    log.warning(
+                        "Cannot lock run_dir (%s); start no second trainer in it.", error.strerror
+                    )
+
+
+def _refuse_links(run_dir: Path) -> None:
+    for path in (run_dir / name for name in NEVER_LINKS):
+        if path.is_symlink():
+            raise DreamerError(
+                f"{path} is a link, and training would change what it leads to, which may not be "
+                "this run's alone. Remove the link, or put a copy in its place. To keep a run on "
+                "another disk, move the whole of run_dir there."
+            )
+
+
+def _refuse_remains(run_dir: Path) -> None:
+    """Starting afresh would discard what is left of a run whose checkpoints were removed."""
+    if has_checkpoint(run_dir) or (run_dir / "checkpoints" / UNSAVED).exists():
+        return
+    held = {
+        "best/": holds_checkpoint(run_dir / "best"),
+        "replay/": journal_files(run_dir / "replay"),
+    }
+    if remains := " and ".join(name for name in held if held[name]):
+        raise DreamerError(
+            f"run_dir {run_dir} has no checkpoint to resume from, and a new start would replace "
+            f"its {remains}. Restore checkpoints/, or choose another run_dir."
+        )
 
 
 def _check_writable(folder: Path) -> None:

@@ -4,6 +4,7 @@ Rows never change, so a save adds only new ones. Latents do, so a save adds thos
 the last, and starts their list afresh before it grows far beyond the buffer.
 """
 
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from dreamer.runs.files import own_folder
 from dreamer.runs.tensor_files import Damaged, map_tensors, verify, write_tensors
 
 MAX_LATENT_COPIES = 1.5
 HASHING_THREADS = 4
 INDEX_BYTES = 16  # A row's stream and serial, in each file that it is in.
+FILE_NAME = re.compile(r"(rows|latents)-[0-9a-f]{16}\.safetensors(\.partial)?")
 
 Entry = dict[str, Any]  # One rank's part of a manifest: `state`, `rows` and `latents`.
 
@@ -36,7 +39,7 @@ class Journalled(Protocol):
 
 def write_entry(directory: Path, replay: Journalled, previous: Entry | None) -> Entry:
     """Save what is new since `previous`; everything, if that is None or has lost a file."""
-    directory.mkdir(exist_ok=True)
+    own_folder(directory)
     if previous and not all((directory / name).exists() for name in entry_files(previous)):
         previous = None
     state = replay.state_dict()
@@ -70,6 +73,11 @@ def write_entry(directory: Path, replay: Journalled, previous: Entry | None) -> 
         "latents": still_needed([] if afresh else latents)
         + write("latents", replay.unsaved_latents(afresh)),
     }
+
+
+def journal_files(directory: Path) -> list[Path]:
+    """Those that a run wrote, among whatever else was put there."""
+    return [path for path in directory.glob("*") if FILE_NAME.fullmatch(path.name)]
 
 
 def entry_files(entry: Entry) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """metrics.jsonl: one JSON object per line, in order."""
 
+import io
 import json
 import logging
 import math
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer.errors import DreamerError, explain
+from dreamer.runs.files import open_to_append
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +26,14 @@ class MetricsFile:
 
     def __init__(self, run_dir: Path, size: int, listener: Listener | None = None) -> None:
         self._listener = listener
-        self._file = (run_dir / METRICS).open("a+b", buffering=0)
+        self._file = open_to_append(run_dir / METRICS)
         # In a file that was edited or cut short, `size` may not fall between two rows.
         size = min(size, os.fstat(self._file.fileno()).st_size)
         self._file.seek(start := max(0, size - LONGEST_ROW))
         size = start + self._file.read(size - start).rfind(b"\n") + 1
         self._file.seek(size)
         if abandoned := self._file.read():
-            with (run_dir / ABANDONED).open("ab") as file:
+            with io.BufferedWriter(open_to_append(run_dir / ABANDONED)) as file:
                 file.write(abandoned.rstrip(b"\n") + b"\n")
             self._file.truncate(size)
         self._size = os.fstat(self._file.fileno()).st_size

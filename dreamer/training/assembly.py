@@ -2,7 +2,9 @@
 
 import logging
 import math
+import re
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -11,7 +13,8 @@ from dreamer.collection.collector import Collector, make_workers
 from dreamer.collection.evaluation import Evaluator
 from dreamer.collection.limiter import Limiter, RealTimeLimiter
 from dreamer.collection.turns import TakingTurns
-from dreamer.envs.probe import describe_instances
+from dreamer.envs.probe import describe_instances, describe_task
+from dreamer.errors import DreamerError
 from dreamer.learning.filtering import fill_latents
 from dreamer.learning.learner import Learner
 from dreamer.loggers.console import Progress, print_summary
@@ -24,11 +27,14 @@ from dreamer.replay.logged import MixedReplay
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_tensors, differences
 from dreamer.runs.directory import RunDirectory
+from dreamer.runs.files import HeldFolder, own_folder
 from dreamer.runs.metrics import Listener, MetricsFile
 from dreamer.settings.config import Config
 from dreamer.system.devices import configure_process, learner_threads
 from dreamer.system.profiling import Trace
 from dreamer.system.signals import StopSignal
+from dreamer.training.best import Best
+from dreamer.training.evaluations import Evaluations
 from dreamer.training.loop import Trainer
 from dreamer.training.plan import Plan
 from dreamer.training.reports import Reports
@@ -47,6 +53,7 @@ class Launch(ExitStack):
     def __init__(self, stop: StopSignal, launched_at: float, listener: Listener | None) -> None:
         super().__init__()
         self.stop, self.launched_at, self.listener = stop, launched_at, listener
+        self.folder: HeldFolder  # Of the run, once that exists.
         self.ending: Ending = "failed"  # Until it is known to be another.
 
     def own(self, part: T) -> T:
@@ -78,18 +85,22 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
     launch.callback(workers.close)  # Environments get their time, even after a stop.
     if ranks.leads:
         directory = directory or launch.own(RunDirectory(plan.path))
+        if not directory.is_at(plan.path):  # What was read from there may be another run's.
+            raise DreamerError(f"run_dir {plan.path} was moved during start-up. Start it again.")
         directory.write_config(plan.asked)  # So that a resume elsewhere plans anew.
         if checkpoint:
-            _begin_resuming(plan, checkpoint)
+            Checkpoints(directory.path).set_aside_newer(checkpoint)
+            _announce_resume(plan, checkpoint)
         _introduce(plan, learner)
     ranks.share(None)  # The directory exists from here on.
+    launch.folder = folder = directory or launch.own(HeldFolder(plan.path))
 
     counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
-    traces = plan.path / "profile" if config.profile.enabled and ranks.leads else None
+    traces = _traces_folder(config, folder) if config.profile.enabled and ranks.leads else None
     kind = TakingTurns if config.env.instances == "one" and config.frames else Collector
     collector = kind(config, spaces, workers, [config.seed, ranks.index, counters.steps], traces)
     replay, limiter = _make_replay(plan), _make_limiter(config, ranks.count)
-    snapshots = Snapshots(config, plan.path, learner, replay, limiter, plan.logged)
+    snapshots = Snapshots(config, folder, learner, replay, limiter, plan.logged)
     if checkpoint:
         snapshots.restore(checkpoint)
     batches: ReplayBuffer | MixedReplay = replay
@@ -107,7 +118,9 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
         borrow = collector.evaluate if isinstance(collector, TakingTurns) else None
         evaluator = Evaluator(config, spaces, borrow)
         launch.callback(evaluator.close)
-        reports = Reports(plan, updates, replay.storage, monitor, evaluator, launch.stop)
+        best = Best(plan, folder, learner)
+        evaluations = Evaluations(config, evaluator, best, learner, monitor, launch.stop)
+        reports = Reports(plan, folder, updates, replay.storage, monitor, evaluations, launch.stop)
     return Trainer(plan, collector, limiter, replay, batches, updates, monitor, snapshots, reports)
 
 
@@ -118,8 +131,7 @@ def _restore(learner: Learner, checkpoint: Checkpoint) -> None:
     learner.load_state_dict(tensors)
 
 
-def _begin_resuming(plan: Plan, checkpoint: Checkpoint) -> None:
-    Checkpoints(plan.path).set_aside_newer(checkpoint)
+def _announce_resume(plan: Plan, checkpoint: Checkpoint) -> None:
     changes = ", ".join(differences(checkpoint.config, plan.config).values())
     frames = checkpoint.content["counters"]["frames"]
     log.info("Resuming at %s frames%s.", f"{frames:,}", changes and f", with {changes}")
@@ -134,7 +146,7 @@ def _introduce(plan: Plan, learner: Learner) -> None:
     config, env, collector, probe = plan.config, plan.config.env, plan.config.collector, plan.probe
     recipe = f"{config.recipe} {config.size or ''}".strip()
     facts = {
-        "task": f"{env.name} from {env.obs}, action repeat {env.action_repeat}",
+        "task": describe_task(env, plan.spaces),
         "instances": describe_instances(probe),
         "renderer": probe.renderer,
         "recipe": f"{recipe}, train ratio {config.train_ratio:g}",
@@ -152,6 +164,16 @@ def _introduce(plan: Plan, learner: Learner) -> None:
     print_summary(plan.spaces, facts)
     for warning in probe.warnings if probe.spaces == plan.spaces else ():
         log.warning("%s", warning)
+
+
+def _traces_folder(config: Config, folder: HeldFolder) -> Path:
+    """Profilers write into whatever has a trace's name, so a link there has to go."""
+    traces = own_folder(folder.path / "profile")
+    for path in traces.glob("*.json"):
+        shared = path.is_symlink() or path.stat().st_nlink > 1
+        if shared and re.fullmatch(r"learner|worker\d+", path.stem):
+            path.unlink()
+    return folder.location / traces.name if config.collector.kind == "ray" else traces
 
 
 def _make_replay(plan: Plan) -> ReplayBuffer:
@@ -182,13 +204,13 @@ def _make_monitor(
         return Monitor(counters, (), launch.launched_at, None, [], None)
     config, sinks = plan.config, []
     kept = plan.checkpoint.content["metrics_bytes"] if plan.checkpoint else 0
-    metrics = launch.own(MetricsFile(plan.path, kept, launch.listener))
+    metrics = launch.own(MetricsFile(directory.path, kept, launch.listener))
     if config.wandb.mode != "disabled":
         sinks.append(
-            launch.own_sink(open_wandb(config, plan.path, directory.id, launch.stop.request))
+            launch.own_sink(open_wandb(config, directory.path, directory.id, launch.stop.request))
         )
     if config.log.tensorboard:
         reached = getattr(counters, config.axis)
-        sinks.append(launch.own_sink(open_tensorboard(plan.path, reached, config.axis)))
+        sinks.append(launch.own_sink(open_tensorboard(directory.path, reached, config.axis)))
     progress = launch.own(Progress(counters.frames, config.frames)) if config.frames else None
     return Monitor(counters, config.log.info, launch.launched_at, metrics, sinks, progress)

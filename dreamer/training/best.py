@@ -5,31 +5,61 @@ import logging
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dreamer.errors import DreamerError
 from dreamer.learning.learner import Learner
-from dreamer.runs.checkpoints import Checkpoints, weights_of
+from dreamer.models.agent import Controller
+from dreamer.runs.checkpoints import Checkpoint, Checkpoints, weights_of
+from dreamer.runs.compatibility import differences
+from dreamer.runs.files import HeldFolder
+from dreamer.runs.pickle_files import changed_pickles
+from dreamer.runs.user_code import pickles
 from dreamer.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
+# A return depends on these settings, but for those that follow.
+SCORING = ("env.", "eval.", "model.", "seed", "collector.realtime")
+NOT_SCORING = (
+    "eval.every_frames", "env.close_timeout",
+    "model.actor.exploration_std", "model.actor.latent_noise",
+)  # fmt: skip
+
 
 class Best:
-    """An evaluation runs beside training, so its weights wait here until its return is known."""
+    """An evaluation runs beside training, so its weights wait here until its return is known.
 
-    def __init__(self, plan: Plan, learner: Learner) -> None:
-        self._learner, self._checkpoints = learner, Checkpoints(plan.path, "best")
-        self._about = {"config": dataclasses.asdict(plan.config), "spaces": plan.spaces.to_json()}
+    Only returns from the same episodes are compared. Stored weights that were scored otherwise are
+    `rival`s: they play again, and are set aside rather than deleted if they then lose.
+    """
+
+    def __init__(self, plan: Plan, folder: HeldFolder, learner: Learner) -> None:
+        self._plan, self._folder, self._learner = plan, folder, learner
         self._candidate: tuple[dict[str, Any], dict[str, Tensor]] = ({}, {})
-        self._return = -math.inf
-        if not plan.checkpoint:  # Any that is there belongs to a start that came to nothing.
-            self._checkpoints.keep_newest(0)
+        self._return, self._scored_otherwise = -math.inf, False
+        self.rival: Tensor | None = None  # Flat acting weights, until they have a return.
+        if not plan.checkpoint:  # Any that is there belongs to a start that was never saved.
+            self._checkpoints.supersede()
         try:
-            if stored := self._checkpoints.newest_intact():
-                self._return = stored.content["return"]
+            stored = self._checkpoints.newest_intact()
         except DreamerError:
             log.warning("The best checkpoint is damaged; the next evaluation will replace it.")
+            return
+        if stored and self._is_comparable(stored):
+            self._return = stored.content["return"]
+        elif stored:
+            self.rival, self._scored_otherwise = self._policy_of(stored), True
+
+    @property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self._folder.path, "best")
+
+    def score_rival(self, mean_return: float) -> None:
+        if math.isfinite(mean_return):
+            self._return, self.rival = mean_return, None
+            log.info("Evaluated as this launch does it, the best so far returns %.4g.", mean_return)
 
     def nominate(self, counters: dict[str, Any]) -> None:
         """Call as an evaluation takes the learner's weights."""
@@ -39,8 +69,36 @@ class Best:
     def judge(self, mean_return: float) -> None:
         """Of equals, the later one has learnt more."""
         (counters, weights), self._candidate = self._candidate, ({}, {})
-        if mean_return >= self._return:
-            about = self._about | {"counters": counters, "return": mean_return}
-            self._checkpoints.write(about, weights)
+        if not math.isfinite(mean_return):
+            log.warning("An evaluation returned %s, which cannot count as the best.", mean_return)
+        elif self.rival is None and mean_return >= self._return:
+            config, spaces = self._plan.config, self._plan.spaces
+            about: dict[str, Any] = {
+                "config": dataclasses.asdict(config),
+                "spaces": spaces.to_json(),
+            }
+            about |= {"counters": counters, "return": mean_return}
+            self._checkpoints.write(about, weights, pickles(config))
             self._return = mean_return
+            if self._scored_otherwise:
+                self._checkpoints.supersede(but_newest=1)
+                self._scored_otherwise = False
             self._checkpoints.keep_newest(1)
+
+    def _is_comparable(self, stored: Checkpoint) -> bool:
+        config = self._plan.config
+        changes = differences(stored.config, config).keys() - NOT_SCORING
+        return (
+            math.isfinite(stored.content["return"])
+            and not any(key.startswith(SCORING) for key in changes)
+            and not changed_pickles(stored.code, pickles(config))
+        )
+
+    def _policy_of(self, stored: Checkpoint) -> Tensor:
+        tensors = stored.tensors()
+        if "average" in tensors:
+            return tensors["average"]
+        with torch.random.fork_rng(devices=[]):  # Building draws weights.
+            controller = Controller(self._plan.config.model, self._plan.spaces, torch.device("cpu"))
+        controller.load_state_dict({k: tensors[f"agent.{k}"] for k in controller.state_dict()})
+        return torch.cat(controller.acting_tensors())

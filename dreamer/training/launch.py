@@ -34,5 +34,6 @@ def train(
             trainer = assemble(make_plan(config, path, placement, ranks), launch, directory)
         complete = trainer.run(stop)
         launch.ending = "finished" if complete else "stopped"
+        path = launch.folder.location
     log.info("Done: %s" if complete else "Stopped. Resume with run_dir=%s", path)
     return Ended(path, complete)

@@ -90,11 +90,16 @@ class Trainer:
             elif self.monitor.counters.frames >= self.config.frames and not collecting:
                 break
             if self.reports:
-                with self._failing_together():
+                with self._failing_together(), self.ranks.busy():
                     self.reports.poll()
         if self.reports:
-            with self._failing_together():
+            with self._failing_together(), self.ranks.busy():
                 self.reports.finish()
+        if self.ranks.share(bool(self.reports and self.reports.evaluation_remains))[0]:
+            self._save()  # An evaluation can take hours, and the training must not depend on it.
+        if self.reports and not self._failure:
+            with self._failing_together(), self.ranks.busy():
+                self.reports.evaluate_last()
         return True
 
     @contextmanager
@@ -187,8 +192,9 @@ class Trainer:
         asked, self.stop.save_requested = self.stop.save_requested, False
         try:
             self._write_back(self.pipeline.flush())
+            failed = self._failure is not None and not isinstance(self._failure, Interrupted)
             with self.timers("saving"):
-                problem = self.snapshots.save(self.monitor, distrust=self._failure is not None)
+                problem = self.snapshots.save(self.monitor, distrust=failed)
         except Exception as error:
             if self.ranks.count > 1:  # The ranks would be out of step from here on.
                 raise

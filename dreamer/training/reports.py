@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import statistics
 import time
 import traceback
 from collections import Counter
@@ -10,7 +9,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dreamer.collection.evaluation import Evaluator
 from dreamer.errors import explain
 from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_open_loop
 from dreamer.loggers.monitor import Monitor
@@ -18,10 +16,11 @@ from dreamer.plots.traces import write_traces
 from dreamer.plots.video import write_dream_video
 from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import Storage
+from dreamer.runs.files import HeldFolder, own_folder, replacing
 from dreamer.spaces import Spaces
 from dreamer.system.clock import POLL_SECONDS
 from dreamer.system.signals import StopSignal
-from dreamer.training.best import Best
+from dreamer.training.evaluations import Evaluations
 from dreamer.training.held_out import HeldOut
 from dreamer.training.plan import Plan
 from dreamer.training.updates import Updates
@@ -64,18 +63,19 @@ class Reports:
     def __init__(
         self,
         plan: Plan,
+        folder: HeldFolder,
         updates: Updates,
         storage: Storage,
         monitor: Monitor,
-        evaluator: Evaluator,
+        evaluations: Evaluations,
         stop: StopSignal,
     ) -> None:
         self._config = config = plan.config
-        self._videos, self._stop, self._failures = plan.path / "videos", stop, Counter[object]()
+        self._folder, self._stop, self._failures = folder, stop, Counter[object]()
         self._learner, self._pipeline = updates.learner, updates.pipeline
         self._storage, self._monitor, self._timers = storage, monitor, monitor.timers
-        self._evaluator, self._best = evaluator, Best(plan, updates.learner)
-        self._evaluating_at = self._status_at = self._dreamt_at = frames = monitor.counters.frames
+        self._evaluations = evaluations
+        self._status_at = self._dreamt_at = frames = monitor.counters.frames
         self._status_due = Every(config.log.every_frames, frames)
         self._evaluation_due = Every(config.eval.every_frames, frames)
         self._dream_due = Every(config.log.report_every_frames, frames)
@@ -96,7 +96,7 @@ class Reports:
                 self._write_status()
             if self._dream_due(frames):
                 self._write_dream()
-            if not self._evaluator.busy and self._evaluation_due(frames):
+            if not self._evaluations.busy and self._evaluation_due(frames):
                 self._start_evaluation()
         self._collect_evaluation()
 
@@ -107,8 +107,14 @@ class Reports:
             self._show_total()
         if self._config.log.report_every_frames and counters.frames != self._dreamt_at:
             self._write_dream()
+
+    @property
+    def evaluation_remains(self) -> bool:
+        return self._evaluations.busy or self._evaluations.outdated
+
+    def evaluate_last(self) -> None:
         self._await_evaluation()
-        if counters.evaluated_at != counters.frames:
+        if self._evaluations.outdated:
             self._start_evaluation()
             self._await_evaluation()
 
@@ -146,23 +152,15 @@ class Reports:
 
     @_optional
     def _start_evaluation(self) -> None:
-        if self._config.eval.episodes and self._config.env.suite != "none":
-            self._evaluating_at = self._monitor.counters.frames
-            with self._timers("reporting"), self._stop.interruptible():  # Inline, it plays here.
-                self._best.nominate(self._monitor.state_dict())
-                self._evaluator.start(self._learner.policy().cpu())
+        self._evaluations.start()
 
     @_optional
     def _collect_evaluation(self) -> None:
-        if episodes := self._evaluator.result():
-            try:
-                self._best.judge(statistics.fmean(episode.total_reward for episode in episodes))
-            finally:
-                self._monitor.evaluated(self._evaluating_at, episodes)
+        self._evaluations.advance()
 
     def _await_evaluation(self) -> None:
         self._collect_evaluation()
-        while self._evaluator.busy:
+        while self._evaluations.busy:
             with self._stop.interruptible():
                 time.sleep(POLL_SECONDS)
             self._collect_evaluation()
@@ -179,20 +177,20 @@ class Reports:
             resets = storage.read(index, ("is_first",))["is_first"][:, 1:].sum(1)
             batch = storage.read(index.select(resets.argsort(stable=True)[:WINDOWS].numpy()))
             truth, prediction, errors = predict_open_loop(self._learner.agent.world, batch)
-            media, stem = {}, self._videos / f"open_loop_{frames:09d}"
-            self._videos.mkdir(exist_ok=True)
+            media, stem = {}, own_folder(self._folder.path / "videos") / f"open_loop_{frames:09d}"
             if "image" in truth:
                 media["report/open_loop_video"] = path = stem.with_suffix(".mp4")
-                write_dream_video(path, truth["image"], prediction["image"])
+                with replacing(path, path.suffix) as partial:
+                    write_dream_video(partial, truth["image"], prediction["image"])
             if keys := [key for key in ("vector", "category") if key in truth]:
                 media["report/open_loop_traces"] = path = stem.with_suffix(".png")
                 real, predicted = (
                     np.concatenate([side[key][0] for key in keys], -1)
                     for side in (truth, prediction)
                 )
-                write_traces(
-                    path, _trace_names(self._learner.spaces), real, predicted, OBSERVED_ROWS
-                )
+                names = _trace_names(self._learner.spaces)
+                with replacing(path, path.suffix) as partial:
+                    write_traces(partial, names, real, predicted, OBSERVED_ROWS)
         self._monitor.write({"report/open_loop_error": float(errors.mean())}, media)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
 from dreamer.collection.limiter import Limiter
@@ -13,8 +12,11 @@ from dreamer.loggers.monitor import Monitor
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.logged import LoggedRows
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
+from dreamer.runs.files import HeldFolder
 from dreamer.runs.journal import Entry, read_segments, write_entry
+from dreamer.runs.pickle_files import replace_pickles
 from dreamer.runs.tensor_files import Damaged
+from dreamer.runs.user_code import pickles
 from dreamer.settings.config import Config
 
 log = logging.getLogger(__name__)
@@ -26,14 +28,15 @@ class Snapshots:
     def __init__(
         self,
         config: Config,
-        run_dir: Path,
+        folder: HeldFolder,
         learner: Learner,
         replay: ReplayBuffer,
         limiter: Limiter,
         logged: LoggedRows | None = None,
     ) -> None:
         self._config, self._learner, self._replay, self._limiter = config, learner, replay, limiter
-        self._checkpoints, self._ranks = Checkpoints(run_dir), learner.ranks
+        self._folder, self._ranks = folder, learner.ranks
+        self._resumed_at: tuple[int, int] | None = None  # Steps and updates.
         # By their names in a manifest. A buffer's entry is None until it has been saved whole.
         self._buffers: dict[str, ReplayBuffer] = {"replay": replay}
         self._entries: dict[str, Entry | None] = {"replay": None}
@@ -41,12 +44,18 @@ class Snapshots:
             self._buffers["logged"], self._entries["logged"] = logged, logged.saved_as
         self._tried_at = time.monotonic()
 
+    @property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self._folder.path)
+
     def due(self) -> bool:
         return time.monotonic() - self._tried_at >= self._config.checkpoint.every_seconds
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Replay and the limiter. The learner has its tensors already."""
         self._limiter.load_state_dict(checkpoint.content["limiter"])
+        counters = checkpoint.content["counters"]
+        self._resumed_at = counters["steps"], counters["updates"]
         if checkpoint.offline:  # Its environment may turn out to need other streams.
             return
         entry, damage = checkpoint.content["replay"][self._ranks.index], list[Damaged]()
@@ -71,10 +80,11 @@ class Snapshots:
         self._tried_at = time.monotonic()
         mine: dict[str, Entry] | str
         try:
-            mine = {
-                name: write_entry(self._checkpoints.replay, buffer, self._entries[name])
-                for name, buffer in self._buffers.items()
-            }
+            with self._ranks.busy():
+                mine = {
+                    name: write_entry(self._checkpoints.replay, buffer, self._entries[name])
+                    for name, buffer in self._buffers.items()
+                }
         except OSError as error:
             mine = explain(error)
         if distrust and not all(t.isfinite().all() for t in self._learner.state_dict().values()):
@@ -82,11 +92,12 @@ class Snapshots:
         entries = self._ranks.share(mine)
         problem = next((entry for entry in entries if isinstance(entry, str)), None)
         if self._ranks.leads:
-            problem = problem or self._commit(monitor, entries)
-            try:
-                self._checkpoints.prune()
-            except OSError as error:
-                log.warning("Cannot remove old checkpoints: %s", explain(error))
+            with self._ranks.busy():
+                problem = problem or self._commit(monitor, entries, distrust)
+                try:
+                    self._checkpoints.prune()
+                except OSError as error:
+                    log.warning("Cannot remove old checkpoints: %s", explain(error))
         problem = self._ranks.share(problem)[0]
         if problem is None and not isinstance(mine, str):
             self._entries |= mine
@@ -95,9 +106,11 @@ class Snapshots:
         self._tried_at = time.monotonic()
         return problem
 
-    def _commit(self, monitor: Monitor, entries: list[Any]) -> str | None:
+    def _commit(self, monitor: Monitor, entries: list[Any], distrust: bool) -> str | None:
         assert monitor.metrics
         try:
+            if (monitor.counters.steps, monitor.counters.updates) != self._resumed_at:
+                self._adopt_passed_objects(distrust)
             content = {
                 "config": dataclasses.asdict(self._config),
                 "spaces": self._learner.spaces.to_json(),
@@ -110,3 +123,9 @@ class Snapshots:
         except OSError as error:
             return explain(error)
         return None
+
+    def _adopt_passed_objects(self, distrust: bool) -> None:
+        """Once they have been trained with. An environment that may be the error is not kept."""
+        given = pickles(self._config).items()
+        sound = {name: each for name, each in given if not (distrust and name.startswith("env"))}
+        replace_pickles(self._folder.path, sound)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from jupyter_client.manager import KernelManager
 from own_envs import Reporting
-from support import PATIENCE, SMALL, child_environment, python, run_main, values
+from support import PATIENCE, SMALL, assert_identical, child_environment, python, run_main, values
 
 import dreamer
 from dreamer import evaluate
@@ -270,3 +271,15 @@ def test_mistakes_raise_and_write_nothing(env, settings, message, tmp_path):
 
 def test_every_public_name_imports():
     assert all(hasattr(dreamer, name) for name in dreamer.__all__)
+
+
+@pytest.mark.usefixtures("probing_here")
+def test_fits_in_two_threads_give_what_each_gives_alone(tmp_path):
+    def weights(name, seed):
+        settings = SMALL | {"frames": 128, "seed": seed, "compile": False, "env.instances": "many"}
+        run = dreamer.fit("toy_envs:Counter-v0", tmp_path / f"{name}{seed}", settings=settings)
+        return load_newest(run.path).tensors()
+
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(weights, ["together"] * 2, [1, 2]))
+    assert_identical(together, [weights("alone", 1), weights("alone", 2)])

@@ -13,6 +13,7 @@ from support import (
     toy,
     train_here,
     training,
+    values,
     wait_for,
 )
 
@@ -63,3 +64,16 @@ def test_a_dead_rank_ends_the_job_and_it_resumes_with_as_many_ranks(tmp_path):
     assert frames == sorted(frames)
     assert assert_stored_rows_are_whole(run_dir) > counters["steps"] >= frames[-1]
     assert counters["updates"] == pytest.approx(counters["steps"] / 32, abs=4)
+
+
+def test_ranks_wait_for_evaluations_that_outlast_their_timeout(tmp_path):
+    entry = [*torchrun(), TESTS / "sabotaged_train.py"]
+    settings = (*toy("Counter"), "collector=inline", "compile=false", "env.instances=many")
+    evaluations = ("eval.episodes=1", "eval.every_frames=200")
+    environment = LOOPBACK | {"SABOTAGE": "slow_evaluation"}
+    with training(
+        tmp_path / "run", *settings, *evaluations, entry=entry, environment=environment
+    ) as job:
+        assert job.wait(PATIENCE) == 0, job.log.read_text()
+    assert len(values(read_metrics(tmp_path / "run"), "eval/return")) == 2
+    assert load_newest(tmp_path / "run").content["counters"]["evaluated_at"] >= 400
