@@ -77,8 +77,8 @@ elif fault == "photograph_save":
     Snapshots.save = photograph_every_stage(Snapshots.save)
 elif fault == "slow_evaluation":
     from dreamer.collection import evaluation
-    from dreamer.training.loop import Trainer
+    from dreamer.training.supervisor import Supervisor
 
-    Trainer.run, play = shorten_rank_timeout(Trainer.run), evaluation._evaluate
+    Supervisor.run, play = shorten_rank_timeout(Supervisor.run), evaluation._evaluate
     evaluation._evaluate = lambda *given: time.sleep(RANK_TIMEOUT + 1) or play(*given)
 run_command(train.main)

@@ -1,8 +1,10 @@
 """Builds the parts of a planned run, and takes them down again."""
 
+import functools
 import logging
 import math
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -23,7 +25,7 @@ from dreamer.loggers.sinks import Ending, Sink
 from dreamer.loggers.tensorboard_sink import open_tensorboard
 from dreamer.loggers.wandb_sink import open_wandb
 from dreamer.replay.buffer import ReplayBuffer
-from dreamer.replay.logged import MixedReplay
+from dreamer.replay.logged import LoggedRows, MixedReplay
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.compatibility import check_tensors, differences
 from dreamer.runs.directory import RunDirectory
@@ -35,10 +37,13 @@ from dreamer.system.profiling import Trace
 from dreamer.system.signals import StopSignal
 from dreamer.training.best import Best
 from dreamer.training.evaluations import Evaluations
-from dreamer.training.loop import Trainer
+from dreamer.training.held_out import HeldOut
+from dreamer.training.loop import Loop
 from dreamer.training.plan import Plan
+from dreamer.training.pretraining import pretrain
 from dreamer.training.reports import Reports
 from dreamer.training.snapshots import Snapshots
+from dreamer.training.supervisor import Phase, Supervisor
 from dreamer.training.updates import Updates
 from dreamer.training.warm_start import start_from
 
@@ -69,9 +74,9 @@ class Launch(ExitStack):
         return sink
 
 
-def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trainer:
-    """`directory` is that of a run which exists. A new one is made once the agent is built,
-    as the user's own parts may still be refused.
+def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Callable[[], bool]:
+    """Returns what trains the run. `directory` is that of a run which exists. A new one is made
+    once the agent is built, as the user's own parts may still be refused.
     """
     config, spaces, ranks, checkpoint = plan.config, plan.spaces, plan.ranks, plan.checkpoint
     configure_process(config.threads or learner_threads(config.collector.worker_count))
@@ -97,31 +102,52 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Trai
 
     counters = Counters(**checkpoint.content["counters"]) if checkpoint else Counters()
     traces = _traces_folder(config, folder) if config.profile.enabled and ranks.leads else None
-    kind = TakingTurns if config.env.instances == "one" and config.frames else Collector
-    collector = kind(config, spaces, workers, [config.seed, ranks.index, counters.steps], traces)
+    collector = None
+    if config.frames:
+        kind = TakingTurns if config.env.instances == "one" else Collector
+        collector = kind(
+            config, spaces, workers, [config.seed, ranks.index, counters.steps], traces
+        )
     replay, limiter = _make_replay(plan), _make_limiter(config, ranks.count)
-    snapshots = Snapshots(config, folder, learner, replay, limiter, plan.logged)
+    snapshots = Snapshots(config, folder, learner, replay, limiter)
     if checkpoint:
         snapshots.restore(checkpoint)
-    batches: ReplayBuffer | MixedReplay = replay
-    if plan.logged is not None:
-        batches = MixedReplay(plan.logged, replay, config.data)
-        if plan.logged.saved_as is None:
-            with launch.stop.interruptible():
-                fill_latents(learner.agent.world, plan.logged.tensors())
+    batches = MixedReplay(plan.logged, replay, config.data) if plan.logged else replay
     monitor = _make_monitor(plan, launch, counters, directory)
     profile, trace = config.profile, None
     if traces:
         trace = launch.own(Trace(traces / "learner.json", profile.warmup, profile.steps))
-    updates, reports = Updates(plan, learner, monitor.timers, trace), None
+    updates, reports = Updates(plan, learner, batches, monitor, launch.stop, trace), None
     if ranks.leads:
         borrow = collector.evaluate if isinstance(collector, TakingTurns) else None
         evaluator = Evaluator(config, spaces, borrow)
         launch.callback(evaluator.close)
         best = Best(plan, folder, learner)
         evaluations = Evaluations(config, evaluator, best, learner, monitor, launch.stop)
-        reports = Reports(plan, folder, updates, replay.storage, monitor, evaluations, launch.stop)
-    return Trainer(plan, collector, limiter, replay, batches, updates, monitor, snapshots, reports)
+        reports = Reports(
+            config, folder, updates, replay.storage, monitor, evaluations, launch.stop
+        )
+    supervisor, phases = Supervisor(ranks, launch.stop, updates, monitor, snapshots, reports), []
+    if plan.logged:
+        phases.append(_take_in_logs(config, plan.logged, supervisor, limiter))
+    if collector:
+        phases.append(Loop(config, supervisor, collector, replay, limiter))
+    return functools.partial(supervisor.run, phases)
+
+
+def _take_in_logs(
+    config: Config, logged: LoggedRows, supervisor: Supervisor, limiter: Limiter
+) -> Phase:
+    supervisor.snapshots.include("logged", logged, logged.saved_as)
+    if logged.saved_as is None:
+        with supervisor.stop.interruptible():
+            fill_latents(supervisor.updates.learner.agent.world, logged.tensors())
+    if reports := supervisor.reports:
+        reports.measures.append(HeldOut(logged).errors)
+        if not config.frames:
+            reports.dreamt_from = logged.storage
+    later_updates = config.frames / config.env.action_repeat * limiter.updates_per_step
+    return functools.partial(pretrain, config, supervisor, later_updates)
 
 
 def _restore(learner: Learner, checkpoint: Checkpoint) -> None:
@@ -135,10 +161,7 @@ def _announce_resume(plan: Plan, checkpoint: Checkpoint) -> None:
     changes = ", ".join(differences(checkpoint.config, plan.config).values())
     frames = checkpoint.content["counters"]["frames"]
     log.info("Resuming at %s frames%s.", f"{frames:,}", changes and f", with {changes}")
-    if not plan.config.frames and plan.logged is not None and not frames:
-        done = checkpoint.content["counters"]["updates"]
-        log.info("It has made %s updates; data.updates is the total to reach.", f"{done:,}")
-    elif frames >= plan.config.frames:
+    if frames >= plan.config.frames > 0:
         log.info("The run has reached its frames; raise frames to train on.")
 
 
@@ -180,7 +203,10 @@ def _make_replay(plan: Plan) -> ReplayBuffer:
     config, storage = plan.config, plan.replay.allocate(plan.path)
     seed = config.seed + (plan.ranks.index << 32)
     return ReplayBuffer(
-        *(storage, config.learner.window, config.replay.online, seed),
+        storage,
+        config.learner.window,
+        online=config.replay.online,
+        seed=seed,
         cap_rewards=config.learner.scale_rewards,
         recency=config.replay.recency,
     )

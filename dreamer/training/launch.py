@@ -31,8 +31,8 @@ def train(
             path = ranks.share(choose_path(config))[0]
             # An existing run is locked before it is read; a new one is made only after the plan.
             directory = launch.own(RunDirectory(path)) if ranks.leads and is_run(path) else None
-            trainer = assemble(make_plan(config, path, placement, ranks), launch, directory)
-        complete = trainer.run(stop)
+            run = assemble(make_plan(config, path, placement, ranks), launch, directory)
+        complete = run()
         launch.ending = "finished" if complete else "stopped"
         path = launch.folder.location
     log.info("Done: %s" if complete else "Stopped. Resume with run_dir=%s", path)

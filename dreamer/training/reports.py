@@ -12,23 +12,22 @@ import numpy as np
 from dreamer.errors import explain
 from dreamer.learning.open_loop import OBSERVED_ROWS, PREDICTED_ROWS, predict_open_loop
 from dreamer.loggers.monitor import Monitor
+from dreamer.models.world import WorldModel
 from dreamer.plots.traces import write_traces
 from dreamer.plots.video import write_dream_video
 from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import Storage
 from dreamer.runs.files import HeldFolder, own_folder, replacing
+from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
 from dreamer.system.clock import POLL_SECONDS
 from dreamer.system.signals import StopSignal
 from dreamer.training.evaluations import Evaluations
-from dreamer.training.held_out import HeldOut
-from dreamer.training.plan import Plan
 from dreamer.training.updates import Updates
 
 log = logging.getLogger(__name__)
 
 WINDOWS, CANDIDATES = 4, 32
-STATUS_UPDATES = 250  # Between status rows, while there are no frames to count.
 
 
 class Every:
@@ -62,7 +61,7 @@ def _optional(report: Callable[["Reports"], None]) -> Callable[["Reports"], None
 class Reports:
     def __init__(
         self,
-        plan: Plan,
+        config: Config,
         folder: HeldFolder,
         updates: Updates,
         storage: Storage,
@@ -70,30 +69,28 @@ class Reports:
         evaluations: Evaluations,
         stop: StopSignal,
     ) -> None:
-        self._config = config = plan.config
+        self._config, self._evaluations = config, evaluations
         self._folder, self._stop, self._failures = folder, stop, Counter[object]()
         self._learner, self._pipeline = updates.learner, updates.pipeline
         self._storage, self._monitor, self._timers = storage, monitor, monitor.timers
-        self._evaluations = evaluations
-        self._status_at = self._dreamt_at = frames = monitor.counters.frames
-        self._status_due = Every(config.log.every_frames, frames)
+        self._status_at = self._dreamt_at = self._now
+        self._status_due = Every(config.log.every_frames, frames := monitor.counters.frames)
         self._evaluation_due = Every(config.eval.every_frames, frames)
         self._dream_due = Every(config.log.report_every_frames, frames)
-        self._updates_seen = monitor.counters.updates
-        self._held_out = plan.logged and HeldOut(plan.logged)
-        self._dreamt_from = plan.logged.storage if plan.logged and not config.frames else storage
+        self.dreamt_from = storage  # Of open-loop predictions.
+        self.measures: list[Callable[[WorldModel], dict[str, float]]] = []  # For status rows.
+        self.status: dict[str, float] = {}  # The latest.
+
+    @property
+    def _now(self) -> tuple[int, int]:
+        return self._monitor.counters.frames, self._monitor.counters.updates
 
     def poll(self) -> None:
-        frames, updates = self._monitor.counters.frames, self._monitor.counters.updates
-        if not frames and updates > self._updates_seen:
-            self._updates_seen, self._dreamt_at = updates, -1
-            if updates % STATUS_UPDATES == 0 or updates == self._config.data.first_updates:
-                self._write_status()
-            return
+        frames = self._monitor.counters.frames
         self._show_progress()
         if frames < self._config.frames:  # `finish` covers the end, once the last updates are in.
             if self._status_due(frames):
-                self._write_status()
+                self.write_status()
             if self._dream_due(frames):
                 self._write_dream()
             if not self._evaluations.busy and self._evaluation_due(frames):
@@ -101,11 +98,10 @@ class Reports:
         self._collect_evaluation()
 
     def finish(self) -> None:
-        counters = self._monitor.counters
-        if counters.frames != self._status_at:
-            self._write_status()
+        if self._now != self._status_at:
+            self.write_status()
             self._show_total()
-        if self._config.log.report_every_frames and counters.frames != self._dreamt_at:
+        if self._config.log.report_every_frames and self._now != self._dreamt_at:
             self._write_dream()
 
     @property
@@ -127,9 +123,8 @@ class Reports:
         self._monitor.show_progress(final=True)
 
     @_optional
-    def _write_status(self) -> None:
-        self._status_at, learner = self._monitor.counters.frames, self._learner
-        counters = self._monitor.counters
+    def write_status(self) -> None:
+        self._status_at, learner, counters = self._now, self._learner, self._monitor.counters
         rows = learner.config.batch_size * learner.config.length * learner.ranks.count
         metrics = {name: float(value) for name, value in self._pipeline.metrics.items()}
         metrics |= {
@@ -137,18 +132,11 @@ class Reports:
             "learner/compiled": int(learner.compiled),
             "learner/train_ratio": counters.updates * rows / max(1, counters.steps),
         }
-        if self._held_out:
+        for measure in self.measures:
             with self._timers("reporting"):
-                metrics |= self._held_out.errors(learner.agent.world)
-        self._monitor.write_status(metrics | {"replay/rows": len(self._storage)})
-        if not counters.frames:
-            line = (
-                f"{counters.updates:,}/{self._config.data.first_updates:,} updates on logged data"
-            )
-            if (error := metrics.get("data/held_out_error")) is not None:
-                trained = metrics["data/trained_error"]
-                line += f"; model error {error:.3g} held out, {trained:.3g} trained on"
-            log.info("%s", line)
+                metrics |= measure(learner.agent.world)
+        self.status = metrics | {"replay/rows": len(self._storage)}
+        self._monitor.write_status(self.status)
 
     @_optional
     def _start_evaluation(self) -> None:
@@ -167,8 +155,8 @@ class Reports:
 
     @_optional
     def _write_dream(self) -> None:
-        self._dreamt_at = frames = self._monitor.counters.frames
-        storage = self._dreamt_from
+        self._dreamt_at, storage = self._now, self.dreamt_from
+        frames = self._monitor.counters.frames
         sampler = SliceSampler(storage, OBSERVED_ROWS + PREDICTED_ROWS, online=False, seed=frames)
         if not sampler.windows_per_stream().any():
             return

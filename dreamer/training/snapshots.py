@@ -10,7 +10,6 @@ from dreamer.errors import explain
 from dreamer.learning.learner import Learner
 from dreamer.loggers.monitor import Monitor
 from dreamer.replay.buffer import ReplayBuffer
-from dreamer.replay.logged import LoggedRows
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.files import HeldFolder
 from dreamer.runs.journal import Entry, read_segments, write_entry
@@ -32,7 +31,6 @@ class Snapshots:
         learner: Learner,
         replay: ReplayBuffer,
         limiter: Limiter,
-        logged: LoggedRows | None = None,
     ) -> None:
         self._config, self._learner, self._replay, self._limiter = config, learner, replay, limiter
         self._folder, self._ranks = folder, learner.ranks
@@ -40,13 +38,14 @@ class Snapshots:
         # By their names in a manifest. A buffer's entry is None until it has been saved whole.
         self._buffers: dict[str, ReplayBuffer] = {"replay": replay}
         self._entries: dict[str, Entry | None] = {"replay": None}
-        if logged is not None:
-            self._buffers["logged"], self._entries["logged"] = logged, logged.saved_as
         self._tried_at = time.monotonic()
 
     @property
     def _checkpoints(self) -> Checkpoints:
         return Checkpoints(self._folder.path)
+
+    def include(self, name: str, buffer: ReplayBuffer, saved_as: Entry | None) -> None:
+        self._buffers[name], self._entries[name] = buffer, saved_as
 
     def due(self) -> bool:
         return time.monotonic() - self._tried_at >= self._config.checkpoint.every_seconds
@@ -67,7 +66,8 @@ class Snapshots:
             log.warning(
                 "Replay lost %s of its %s rows (%s%s). Going on with the weights and the other "
                 "rows; training renews any latents that were lost.",
-                *(f"{count:,}" for count in (lost, lost + len(self._replay))),
+                f"{lost:,}",
+                f"{lost + len(self._replay):,}",
                 ", ".join(map(str, damage[:SHOWN])),
                 more,
             )

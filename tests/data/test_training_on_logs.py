@@ -24,7 +24,7 @@ from dreamer.data.loading import restore_rows
 from dreamer.errors import DreamerError
 from dreamer.runs.checkpoints import load_newest
 from dreamer.system.signals import StopSignal
-from dreamer.training import launch, reports
+from dreamer.training import launch, pretraining
 from dreamer.training.run_settings import load_config
 
 PLAIN = ("compile=false", "collector=inline")
@@ -83,7 +83,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one_does_without_its_source(
 ):
     unbroken, logs, settings = offline
     copy, run, stop = shutil.copytree(logs, tmp_path / "logs"), tmp_path / "run", StopSignal()
-    monkeypatch.setattr(reports, "STATUS_UPDATES", 7)
+    monkeypatch.setattr(pretraining, "STATUS_UPDATES", 7)
     config = load_config(
         [*SMALL_RUN, *settings, f"data.path={copy}", f"run_dir={run}", "threads=1"]
     )
