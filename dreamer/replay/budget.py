@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from tqdm import tqdm
 
 from dreamer.errors import DreamerError
 from dreamer.records import Layout, block_bytes, row_layout
@@ -118,4 +119,4 @@ def reserve_on_disk(directory: Path, nbytes: int) -> mmap.mmap:
 
 
 def readable_size(nbytes: float) -> str:
-    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+    return str(tqdm.format_sizeof(nbytes, "B"))

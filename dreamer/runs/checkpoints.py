@@ -130,10 +130,8 @@ class Checkpoints:
             "format": FORMAT,
             "tensors_sha256": write_tensors(partial / TENSORS, tensors),
         }
-        text = json.dumps(content)
-        write_durably(
-            partial / MANIFEST, f'{{"sha256": "{_sha256(text)}", "content": {text}}}\n'.encode()
-        )
+        manifest = {"sha256": _sha256(json.dumps(content)), "content": content}
+        write_durably(partial / MANIFEST, json.dumps(manifest).encode() + b"\n")
         partial.rename(partial.with_suffix(""))
         (self.directory / UNSAVED).unlink(missing_ok=True)
         sync_directory(self.directory)

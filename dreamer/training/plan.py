@@ -80,6 +80,17 @@ def make_plan(asked: Config, path: Path, placement: Placement, ranks: Ranks) -> 
     logged = load_logs(config, spaces, probe, logs, checkpoint, ranks.index)
     disk = check_room(config, spaces, placement, replay, path, len(logged or ()))
     return Plan(
-        *(asked, config, path, placement, ranks, mode, probe, spaces),
-        *(checkpoint, source, replay, logged, disk),
+        asked=asked,
+        config=config,
+        path=path,
+        placement=placement,
+        ranks=ranks,
+        compile=mode,
+        probe=probe,
+        spaces=spaces,
+        checkpoint=checkpoint,
+        source=source,
+        replay=replay,
+        logged=logged,
+        disk=disk,
     )
