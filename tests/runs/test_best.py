@@ -51,6 +51,12 @@ def run_dir(scored_five, tmp_path):
     return shutil.copytree(scored_five, tmp_path / "run")
 
 
+def test_the_mean_decides_and_the_later_of_equals_wins(run_dir):
+    evaluated = fit_scoring([[1, 9], [4, 4], [0, 9.9]], run_dir, frames=384)
+    assert_identical(best_weights(run_dir), evaluated[0])
+    assert load_newest(run_dir, "best").content["return"] == 5
+
+
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_a_return_that_is_not_finite_is_never_the_best(run_dir, bad, caplog):
     evaluated = fit_scoring([[bad, 1], [6, 6]], run_dir, frames=288)
