@@ -118,12 +118,13 @@ def _plain(key: str, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {name: _plain(f"{key}.{name}", part) for name, part in value.items()}
+        return {_plain(key, name): _plain(f"{key}.{name}", part) for name, part in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(key, item) for item in value]
+        items = [_plain(key, item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, str | bytes | int | float):
         return value
     if isinstance(value, torch.device):
         return str(value)

@@ -228,7 +228,7 @@ def test_settings_are_pythons_values_and_leave_hydra_alone(tmp_path, monkeypatch
     config = config_from_values(as_settings(given))
     assert (config.model.rssm.recurrent, config.frames, config.seed) == (2048, 10_000, 3)
     assert (config.learner.horizon, config.learner.length, config.collector.envs) == (4, 64, 2)
-    assert config.env.kwargs == {"file": str(tmp_path), "word": "None, 'or' [1]", "sizes": [1, 2]}
+    assert config.env.kwargs == {"file": str(tmp_path), "word": "None, 'or' [1]", "sizes": (1, 2)}
     assert [imported(wrapper)(None) for wrapper in config.env.wrappers[:2]] == [1, 2]
     assert config.env.wrappers[2] == "gymnasium.wrappers.transform_action:ClipAction"
     assert HydraConfig.instance().cfg == "the caller's"

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 
+import numpy as np
 import pytest
 
 from dreamer.api.passing import as_settings
@@ -56,3 +57,8 @@ def test_settings_may_hold_a_few_variables_but_not_all():
     assert as_settings(few) == few
     with pytest.raises(DreamerError, match=r"env\.kwargs holds a copy"):
         as_settings({"env.kwargs": {"variables": os.environ}})
+
+
+def test_tuples_bytes_and_numpy_keys_stay_what_they_are():
+    kwargs = as_settings({"env.kwargs": {"a": {np.int64(7): (1, [b"x"])}}})["env.kwargs"]
+    assert repr(kwargs) == "{'a': {7: (1, [b'x'])}}"
