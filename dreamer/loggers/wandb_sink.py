@@ -1,6 +1,5 @@
 """Logging to wandb. Its client decides all that no key of ours has: login, mode and `WANDB_*`."""
 
-import dataclasses
 import os
 import shlex
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 from dreamer.errors import DreamerError
 from dreamer.loggers.sinks import Row, Sink, StopRequest, receive_rows
 from dreamer.settings.config import Config, WandbConfig
+from dreamer.settings.stored import stored_form
 from dreamer.system.processes import Child, Failure
 
 PROJECT = "dreamer"
@@ -101,7 +101,7 @@ def _serve(
 
     def start(settings: Any) -> Any:
         return wandb.init(
-            config=dataclasses.asdict(config),
+            config=stored_form(config),
             allow_val_change=True,
             settings=wandb.Settings(
                 console="off",

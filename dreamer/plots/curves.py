@@ -1,6 +1,5 @@
 """Learning curves of runs, joined over seeds."""
 
-import dataclasses
 import glob
 import os
 from collections import defaultdict
@@ -15,7 +14,8 @@ from dreamer.errors import DreamerError, suggest, user_path
 from dreamer.runs.directory import CONFIG
 from dreamer.runs.metrics import METRICS, read_metrics
 from dreamer.settings.config import Config
-from dreamer.settings.schema import flatten, parse
+from dreamer.settings.schema import flatten
+from dreamer.settings.stored import from_stored, unresolved
 from dreamer.settings.upgrade import upgrade
 
 BINS = 25
@@ -52,7 +52,7 @@ def find_runs(patterns: Sequence[str]) -> list[Path]:
 def stored_config(run: Path) -> Config:
     try:
         stored = upgrade({"config": yaml.safe_load((run / CONFIG).read_bytes())})
-        return parse(Config, stored["config"])
+        return from_stored(stored["config"])
     except FileNotFoundError:
         raise DreamerError(f"{run} has no {CONFIG}. Give a run directory.") from None
     except (DreamerError, yaml.YAMLError) as error:
@@ -65,7 +65,7 @@ def run_curves(runs: Sequence[Path], x: str, metric: str) -> dict[Task, list[Cur
     groups: dict[Task, dict[str, tuple[dict[str, Any], list[np.ndarray]]]] = defaultdict(dict)
     for run in runs:
         config = stored_config(run)
-        flat = flatten(dataclasses.asdict(config)).items()
+        flat = flatten(unresolved(config)).items()
         settings = {k: v for k, v in flat if not k.startswith(INCIDENTAL) and v != {}}
         by_config = groups[config.env.name, config.env.obs]
         by_config.setdefault(repr(settings), (settings, []))[1].append(_points(run, x, metric))

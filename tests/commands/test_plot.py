@@ -140,6 +140,16 @@ def test_users_text_is_drawn_as_written(text, settings, drawn_texts, tmp_path):
     assert text in drawn_texts()
 
 
+def test_the_legend_shows_a_reference_and_not_the_secret(settings, tmp_path, monkeypatch):
+    monkeypatch.setenv("A", "hunter2")
+    for name in "AB":
+        config = yaml.safe_load(settings)
+        config["env"]["kwargs"] = {"key": f"${{oc.env:{name}}}"}
+        write_run(tmp_path / name, config, [{"frames": 1, "episode/return": 1}])
+    (curves,) = run_curves(find_runs([str(tmp_path)]), "frames", "episode/return").values()
+    assert [curve.label.split()[1] for curve in curves] == ["key=${oc.env:A}", "key=${oc.env:B}"]
+
+
 def test_offline_runs_are_drawn_against_updates(settings, drawn_texts, tmp_path):
     config = yaml.safe_load(settings) | {"frames": 0}
     config["data"] |= {"path": "logs", "updates": 2000}

@@ -91,12 +91,16 @@ def test_wandbs_own_ways_to_go_offline_are_obeyed_and_the_parts_sync_as_one_run(
     server, tmp_path, monkeypatch
 ):
     def log(frames):
-        sink = open_wandb(small_config("wandb.mode=auto"), tmp_path / "run", "abc")
+        sink = open_wandb(config, tmp_path / "run", "abc")
         write_dream_video(video := tmp_path / f"{frames}.mp4", *np.zeros((2, 1, frames, 8, 8, 3)))
         sink.write({"frames": frames, "video": video})
         sink.close("finished", lambda: False)
 
-    (tmp_path / "run").mkdir()
+    monkeypatch.setenv("MY_SECRET", "hunter2")
+    config = small_config(*toy("Counter", key="${oc.env:MY_SECRET}"), "wandb.mode=auto")
+    assert config.env.kwargs["key"] == "hunter2"
+    (tmp_path / "run/wandb").mkdir(parents=True)  # As in a run that someone else made.
+    (tmp_path / "run/wandb/settings").write_text("[default]\nproject = theirs\nentity = them\n")
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     with monkeypatch.context() as patch:
         patch.setenv("WANDB_MODE", "dryrun")
@@ -110,6 +114,8 @@ def test_wandbs_own_ways_to_go_offline_are_obeyed_and_the_parts_sync_as_one_run(
     assert [(row["_step"], row["frames"]) for row in rows] == [(0, 1), (1, 2)]
     assert all(row["video"]["path"] in server.runs["abc"].uploads for row in rows)
     assert server.runs["abc"].fields["project"] == "dreamer"
+    sent = json.loads(server.runs["abc"].fields["config"])
+    assert sent["env"]["value"]["kwargs"] == {"key": "${oc.env:MY_SECRET}"}
 
 
 def test_the_stop_button_saves_and_stops_the_run(server, tmp_path):
