@@ -1,6 +1,6 @@
 """Acting in a batch of environments, carrying the state from step to step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Literal
 
@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from dreamer.kernels.fused import fused_rowwise
+from dreamer.learning.execution import GLOBAL_HOOKS, Function
 from dreamer.models.agent import Controller
 from dreamer.models.rssm import State
+from dreamer.models.user_parts import UserPart
+from dreamer.system.guard import Guard
 
 # `explore` collects; `mode`, `sample` and `likeliest` evaluate; the last two ignore observations.
 Behaviour = Literal["explore", "mode", "sample", "likeliest", "random", "constant"]
@@ -34,17 +37,22 @@ def decide(
     return *state, controller.actor.sample(state.features(), action_noise)
 
 
+def _fused_decide(controller: Controller, keys: tuple[str, ...]) -> Function:
+    roots = {"controller": controller, "decide": decide, "global hooks": GLOBAL_HOOKS}
+    guard = Guard(roots, "the policy acts in plain torch for now", skipped=(UserPart,))
+    fused = partial(fused_rowwise, decide, [controller, keys], threads=1)
+    return guard.stepping(fused, partial(decide, controller, keys))
+
+
 class Acting:
     def __init__(
         self, controller: Controller, batch_size: int, seed: int, fused: bool = False
     ) -> None:
         """With `fused` it acts through the CPU kernels."""
         self.controller = controller
-        self._decide: Callable[[tuple[str, ...]], Callable[..., tuple[Tensor, ...]]] = cache(
+        self._decide = cache(
             lambda keys: (
-                fused_rowwise(decide, [controller, keys], threads=1)
-                if fused
-                else partial(decide, controller, keys)
+                _fused_decide(controller, keys) if fused else partial(decide, controller, keys)
             )
         )
         self.state = controller.world.initial(batch_size)

@@ -1,6 +1,7 @@
 """The update as CUDA graphs, checked against the uncaptured one before they are trusted."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -10,6 +11,9 @@ from torch import Tensor
 from dreamer.learning.learner import Learner, Update
 from dreamer.learning.objective import Noise
 from dreamer.learning.ranks import Ranks
+from dreamer.maths.optimiser import Optimiser
+from dreamer.system.guard import Guard
+from dreamer.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +78,22 @@ def captured_update(
     noise: Noise,
     record: Recorder = record_cuda_graphs,
 ) -> UpdateFunction:
-    """A faster `learner.update`; failing that, the plain one. Leaves the learner as it was."""
+    """A faster `learner.update`; failing that, the plain one. Leaves the learner as it was.
+
+    After an edit it gives way to the plain one for good, since ranks can only record together.
+    """
+    learner.follow_edits()
+    roots = learner.guard.roots | {
+        "learner": learner,
+        "update": learner.update,
+        "step": Optimiser.step,
+    }
+
+    def is_frozen(tensor: Tensor) -> bool:
+        """A graph holds a host tensor by value."""
+        return tensor.device.type != learner.placement.device.type
+
+    untouched = Snapshot(roots, watches_content=is_frozen)
     live = learner.state_dict() | {"skips_in_a_row": learner.skips_in_a_row}
     before = {key: value.clone() for key, value in live.items()}
 
@@ -111,19 +130,27 @@ def captured_update(
 
     try:
         expected, problem = effects(learner.update), None
+        warm = Snapshot(roots, watches_content=is_frozen)
         try:
             actions, outputs = record(
                 lambda: learner.update(fixed_batch, fixed_noise), learner.ranks
             )
         except RuntimeError as error:
             problem = str(error).splitlines()[0]
+        if changed := warm.changed():
+            problem = f"the update itself changes {changed[0]}, which is no buffer changed in place"
         problem = first_problem(problem) or first_problem(_difference(effects(replayed), expected))
     finally:
         restore()
     if problem:
         log.warning("Training without a CUDA graph: %s", problem)
+        untouched.restore()
         return learner.update
-    return replayed
+    guard = Guard(
+        roots, "training goes on without a CUDA graph", math.inf, watches_content=is_frozen
+    )
+    guard.step()
+    return guard.stepping(lambda: replayed, learner.update)
 
 
 def _difference(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:

@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.models.layers import NORM_EPSILON, BlockLinear, Linear, RMSNorm
-from dreamer.models.views import M, view_of
+from dreamer.kernels.fused import is_hooked
+from dreamer.models import layers
+from dreamer.models.layers import BlockLinear, Linear, RMSNorm
+from dreamer.models.views import M, class_of, view_of
 from dreamer.settings.algorithm import GROUPS
 
 
@@ -39,7 +41,8 @@ class DeferredNorm(Deferred):
         self.gain = layer.gain
 
     def forward(self, x: Tensor) -> Tensor:
-        return (F.rms_norm(x.float(), x.shape[-1:], None, NORM_EPSILON) * self.tap).to(x.dtype)
+        normalised = F.rms_norm(x.float(), x.shape[-1:], None, layers.NORM_EPSILON)
+        return (normalised * self.tap).to(x.dtype)
 
     def _all_taps(self, steps: int, rows: int) -> Tensor:
         return self.gain.expand(steps, rows, -1)
@@ -114,10 +117,12 @@ def deferring(module: M, dtype: torch.dtype) -> tuple[M, list[Deferred]]:
     """A view of `module` for use in one recurrence, and its deferred layers."""
 
     def replace(view: Any) -> nn.Module:
-        if type(view) is RMSNorm:
+        if is_hooked(view) or "forward" in vars(view):
+            return view
+        if (kind := class_of(view)) is RMSNorm:
             return DeferredNorm(view)
         kinds = {Linear: DeferredLinear, BlockLinear: DeferredBlockLinear}
-        return kinds[type(view)](view, dtype) if type(view) in kinds else view
+        return kinds[kind](view, dtype) if kind in kinds else view
 
     view = view_of(module, replace)
     return view, [layer for layer in view.modules() if isinstance(layer, Deferred)]

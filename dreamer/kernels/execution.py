@@ -1,5 +1,6 @@
 """Faster ways to run the update: with deferred layers, in our CPU kernels, or compiled."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -14,6 +15,7 @@ from dreamer.kernels.fusion.optimiser import FusedStep
 from dreamer.learning.execution import Execution, Function, Plain, Recurrence, loop
 from dreamer.maths.optimiser import Optimiser
 from dreamer.system.devices import Placement
+from dreamer.system.guard import Guard
 
 
 def uncompiled(placement: Placement) -> Execution:
@@ -53,7 +55,7 @@ class Deferring(Plain):
 class Fused:
     """Each recurrence and each row-wise stage is one call of the kernels. Torch does the rest."""
 
-    compiled = True
+    compiled, patience = True, Plain.patience
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -89,7 +91,7 @@ class Fused:
 class Compiled(Deferring):
     """Each stage, and one step of each recurrence, so that compiling does not grow with length."""
 
-    compiled = True
+    compiled, patience = True, math.inf  # Compiling again would take minutes.
 
     def __init__(self, placement: Placement, backend: Any = "inductor") -> None:
         super().__init__(placement)
@@ -112,4 +114,6 @@ class Compiled(Deferring):
         return from_features_like_later_ones
 
     def optimiser_step(self, optimiser: Optimiser, dtype: torch.dtype) -> Callable[[Tensor], None]:
-        return partial(optimiser.step, compiler=self._compile)
+        guard = Guard({"optimiser": optimiser, "step": Optimiser.step}, None, self.patience)
+        compiled = partial(optimiser.step, compiler=self._compile)
+        return guard.stepping(lambda: compiled, optimiser.step)

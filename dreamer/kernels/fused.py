@@ -1,6 +1,5 @@
 """Views of networks whose row-wise blocks run in the CPU kernels."""
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from dreamer.kernels.fusion.functions import FusedFunction
-from dreamer.learning.execution import Function
+from dreamer.learning.execution import GLOBAL_HOOKS, HOOKS, Function
 from dreamer.models.heads import ContinuationHead, GaussianHead, TwoHotHead
 from dreamer.models.layers import MLP, Activation
 from dreamer.models.rssm import RSSM
 from dreamer.models.user_parts import UserPart
-from dreamer.models.views import M, view_of
+from dreamer.models.views import M, class_of, overriding, view_of
 
 # Each maps [..., inputs] to [..., outputs].
 BLOCKS = (Activation, MLP, GaussianHead, TwoHotHead, ContinuationHead)
@@ -22,14 +21,20 @@ BLOCKS = (Activation, MLP, GaussianHead, TwoHotHead, ContinuationHead)
 def constants_of(parts: Iterable[Any]) -> list[Tensor] | None:
     """The parameters and buffers of the modules among `parts`, if they can be traced.
 
-    A trace stands for every later call, which is only known to be right for our own modules.
+    A trace runs once, on one row, which only our own modules are known not to mind.
     """
     modules = [module for part in parts if isinstance(part, nn.Module) for module in _within(part)]
     for module in modules:
-        ours = type(module).__module__.startswith(("dreamer.", "torch.nn.modules."))
-        if not ours or module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+        ours = class_of(module).__module__.startswith(("dreamer.", "torch.nn.modules."))
+        if not ours or is_hooked(module):
             return None
     return [t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
+
+
+def is_hooked(module: nn.Module) -> bool:
+    hooks = (getattr(module, name) for name in HOOKS)
+    on_gradients = (each._backward_hooks for each in module.parameters(recurse=False))
+    return any((*hooks, *on_gradients, *GLOBAL_HOOKS))
 
 
 def _within(module: nn.Module) -> Iterator[nn.Module]:
@@ -55,19 +60,18 @@ def fused_rowwise(function: Function, parts: Sequence[Any], threads: int) -> Fun
 
 
 def _fused(module: M, threads: int) -> M:
-    def fuse_forward(view: nn.Module) -> None:
-        if (constants := constants_of([view])) is not None:
-            view.forward = FusedFunction(view.forward, constants, threads)
+    def fused_forward(view: nn.Module) -> nn.Module:
+        if (constants := constants_of([view])) is None:
+            return view
+        return overriding(view, forward=FusedFunction(view.forward, constants, threads))
 
     def change(view: Any) -> nn.Module:
-        if type(view) in BLOCKS:
-            fuse_forward(view)
-        if type(view) is TwoHotHead:
-            view.mean = FusedFunction(view.mean, [view.bins], threads)  # type: ignore[assignment]
-        if type(view) is RSSM:
-            fuse_forward(view.prior)
-            view.latent = copy.copy(view.latent)
-            view.latent.kl = FusedFunction(view.latent.kl, [], threads)  # type: ignore[assignment]
-        return view
+        if class_of(view) is TwoHotHead:
+            view = overriding(view, mean=FusedFunction(view.mean, [view.bins], threads))
+        if class_of(view) is RSSM:
+            view._modules["prior"] = fused_forward(view.prior)
+            kl = FusedFunction(view.latent.kl, [], threads)
+            view = overriding(view, latent=overriding(view.latent, kl=kl))
+        return fused_forward(view) if class_of(view) in BLOCKS else view
 
     return view_of(module, change)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dreamer.kernels.capture import UpdateFunction, captured_update
+from dreamer.kernels.publishing import PolicyCheck
 from dreamer.kernels.transfer import Download, Pinned, Upload
 from dreamer.learning.learner import Learner
 from dreamer.system.profiling import Timers
@@ -35,13 +36,14 @@ class Pipeline(Protocol):
 class HostPipeline:
     def __init__(self, learner: Learner, timers: Timers) -> None:
         self._learner, self._timers = learner, timers
-        self._acting = learner.agent.acting_tensors()
+        self._check_policy = PolicyCheck(learner.agent)
         self._weights = (-1, torch.empty(0))
         self.metrics: dict[str, Tensor] = {}
 
     def submit(self, batch: Mapping[str, Tensor], update: int, tag: Any) -> list[Finished]:
         with self._timers("update"):
             latents, self.metrics, skips = self._learner.update(batch, self._learner.noise(update))
+            self._check_policy(batch)
         return [Finished(tag, latents, int(skips))]
 
     def flush(self) -> list[Finished]:
@@ -49,7 +51,7 @@ class HostPipeline:
 
     def weights(self, version: int) -> tuple[int, Tensor]:
         if version != self._weights[0]:
-            self._weights = (version, torch.cat(self._acting))
+            self._weights = (version, self._learner.weights())
         return self._weights
 
 
@@ -66,7 +68,7 @@ class CudaPipeline:
         self._update: UpdateFunction = learner.update
         self._to_capture = learner.config.cuda_graph
         self._pending: list[tuple[Any, Pinned]] = []
-        self._acting = learner.agent.acting_tensors()
+        self._check_policy = PolicyCheck(learner.agent)
         self._arrived: tuple[int, Pinned] | None = None
         self._travelling: tuple[int, Pinned] | None = None
         self.metrics: dict[str, Tensor] = {}
@@ -81,6 +83,7 @@ class CudaPipeline:
                 self._update, self._to_capture = captured_update(learner, batch, noise), False
             latents, self.metrics, skips = self._update(batch, noise)
             results = self._results.start(latents | {"skips": skips})
+            self._check_policy(batch)
             finished = self.flush()
         self._pending.append((tag, results))
         return finished
@@ -98,7 +101,7 @@ class CudaPipeline:
         if self._travelling and self._travelling[1].copied.query():
             self._arrived, self._travelling = self._travelling, None
         if self._travelling is None and (self._arrived is None or self._arrived[0] != version):
-            self._travelling = (version, self._publish.start({"flat": torch.cat(self._acting)}))
+            self._travelling = (version, self._publish.start({"flat": self._learner.weights()}))
         if self._arrived is None:  # Only the very first weights are waited for.
             assert self._travelling
             self._travelling[1].copied.synchronize()

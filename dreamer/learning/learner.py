@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from numpy.random import SeedSequence
 from torch import Tensor
 
+from dreamer.errors import DreamerError
 from dreamer.learning.agent import Agent
-from dreamer.learning.execution import Execution, Plain
+from dreamer.learning.execution import Execution, Guarded, Plain
 from dreamer.learning.objective import Noise, Objective, Outcome
 from dreamer.learning.ranks import Ranks
 from dreamer.maths.optimiser import Optimiser
@@ -18,6 +19,7 @@ from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 from dreamer.system.devices import Placement
 from dreamer.system.profiling import span
+from dreamer.system.snapshot import Snapshot
 
 AVERAGED_SHARE = 0.1  # Of the updates so far, the most that the average looks back over.
 
@@ -53,43 +55,64 @@ class Learner:
             "critic": Optimiser(agent.critic.parameters(), rates, rates.critic_lr),
         }
         self.parameters = [p for each in self.optimisers.values() for p in each.parameters]
-        self._critics = (list(agent.slow_critic.parameters()), list(agent.critic.parameters()))
+        self._names = {parameter: name for name, parameter in agent.named_parameters()}
         self._acting = agent.acting_tensors()
         self.average = torch.cat(self._acting) if config.average_rate else None
         self.skips = torch.zeros((), dtype=torch.int64, device=device)
         self.skips_in_a_row = torch.zeros_like(self.skips)
         self._user_parts = user_parts(agent)
-        # Such as BatchNorm's, which change in the forward pass, and must not in a skipped update.
-        self._user_buffers = [buffer for part in self._user_parts for buffer in part.buffers()]
         self.clones = False  # Whether batches will have `cloning` and `guarded`.
         self._seed = seed
         self._generator = torch.Generator(device if device.type == "cuda" else "cpu")
         self.execute_with(Plain())
 
     def execute_with(self, execution: Execution) -> None:
-        standardise = self.model.vector.standardise
-        self.objective = Objective(
-            self.agent, self.config, standardise, self.ranks.gather, execution
-        )
+        agent, standardise = self.agent, self.model.vector.standardise
+        guarded = Guarded(execution, {"agent": agent})
+        self._objective = Objective(agent, self.config, standardise, self.ranks.gather, guarded)
+        self._execution, self.guard, self._built_for = execution, guarded.guard, self._structure()
+        self._critics = (list(agent.slow_critic.parameters()), list(agent.critic.parameters()))
         self._differentiate = execution.differentiation(list(self.optimisers.values()))
         self._steps = [
             execution.optimiser_step(each, self.placement.dtype)
             for each in self.optimisers.values()
         ]
-        self.compiled = execution.compiled
+
+    @property
+    def compiled(self) -> bool:
+        return self._execution.compiled and not self.guard.waiting
+
+    @property
+    def objective(self) -> Objective:
+        """Of the agent as it is now."""
+        self.follow_edits()
+        return self._objective
+
+    def follow_edits(self) -> None:
+        """Drop whatever was traced, viewed or listed from values that have since changed."""
+        if self.guard.step():
+            self._acting = self.agent.acting_tensors()
+        elif not (self.guard.waiting or self._user_parts):  # The guard does not look into them.
+            return
+        if self._structure() != self._built_for:
+            self._check_parameters()
+            waiting = self.guard.waiting
+            self.execute_with(self._execution)
+            self.guard.step()
+            self.guard.waiting = waiting
 
     def noise(self, update: int) -> Noise:
         """The noise of the run's `update`-th update. It resumes on any device, having no state."""
-        seeds = np.random.SeedSequence([self._seed, self.ranks.index, update])
+        seeds = SeedSequence([self._seed, self.ranks.index, update])
         own_seed, global_seed = seeds.generate_state(2).tolist()
         self._generator.manual_seed(own_seed)
         if self._user_parts:  # Dropout takes no generator.
             torch.manual_seed(global_seed)
-        return self.objective.noise(self.config.batch_size, self._generator)
+        return self._objective.noise(self.config.batch_size, self._generator)
 
     def update(self, batch: Mapping[str, Tensor], noise: Noise) -> Update:
         """One step on rows [B, window, ...]. If anything is not finite, nothing changes."""
-        before = [buffer.clone() for buffer in self._user_buffers]
+        before = [buffer.clone() for buffer in self._user_buffers()]
         outcome = self.backward(batch, noise)
         with span("optimise"), torch.no_grad():
             total = outcome.total.clone()
@@ -99,8 +122,8 @@ class Learner:
             checked = [total, *norms.values(), *statistics]
             finite = torch.stack(checked).isfinite().all()
             self._apply(outcome, finite)
-            for buffer, old in zip(self._user_buffers, before, strict=True):
-                buffer.copy_(torch.where(finite, buffer, old))
+            for buffer, old in zip(self._user_buffers(), before, strict=True):
+                buffer.data.copy_(torch.where(finite, buffer, old))
             self._follow_with_average(finite)
         return Update(outcome.latents, outcome.metrics | norms, self.skips_in_a_row)
 
@@ -118,27 +141,35 @@ class Learner:
         rows = allocate(
             row_layout(self.spaces, self.model.rssm), (config.batch_size, config.window)
         )
-        self.objective.gather = Ranks().gather  # The other ranks compile when it suits them.
+        self.follow_edits()
+        untouched = Snapshot(self.guard.roots)
+        self._objective.gather = Ranks().gather  # The other ranks compile when it suits them.
         blank = {str(key): value.to(device) for key, value in rows.items()}
         if self.clones:
             blank |= {"cloning": blank["reward"].clone(), "guarded": blank["is_first"].clone()}
-        before = [buffer.clone() for buffer in self._user_buffers]
+        before = [buffer.clone() for buffer in self._user_buffers()]
         try:
             self.backward(blank, self.noise(0))
             for step in self._steps:
                 step(torch.zeros((), dtype=torch.bool, device=device))
         finally:
-            self.objective.gather = self.ranks.gather
-            for buffer, old in zip(self._user_buffers, before, strict=True):
-                buffer.copy_(old)
+            untouched.restore()
+            self._objective.gather = self.ranks.gather
+            for buffer, old in zip(self._user_buffers(), before, strict=True):
+                buffer.data.copy_(old)
+
+    def weights(self) -> Tensor:
+        """A copy of the flat acting weights."""
+        unsure = self.guard.waiting or self._user_parts  # A forward pass may rebind a buffer.
+        return torch.cat(self.agent.acting_tensors() if unsure else self._acting)
 
     def policy(self) -> Tensor:
         """A copy of the flat acting weights to evaluate and use: their average, if one is kept."""
-        return torch.cat(self._acting) if self.average is None else self.average.clone()
+        return self.weights() if self.average is None else self.average.clone()
 
     def restart_average(self) -> None:
         if self.average is not None:
-            self.average.copy_(torch.cat(self._acting))
+            self.average.copy_(self.weights())
 
     def state_dict(self) -> dict[str, Tensor]:
         """Live tensors."""
@@ -156,11 +187,30 @@ class Learner:
         if "average" not in tensors:
             self.restart_average()
 
+    def _structure(self) -> list[object]:
+        parameters = [
+            (id(p), p.requires_grad, p.untyped_storage()) for p in self.agent.parameters()
+        ]
+        return [*self.agent.modules(), *parameters]
+
+    def _check_parameters(self) -> None:
+        names = {p: name for name, p in self.agent.named_parameters()}
+        if odd := {p for p in names if p.requires_grad} ^ {*self.parameters}:
+            name = min([names[p] for p in odd if p in names] or [self._names[p] for p in odd])
+            raise DreamerError(
+                f"{name} was added, replaced, removed, frozen or unfrozen after the optimisers "
+                "were made. Do that in __init__, or change its values in place with copy_."
+            )
+
+    def _user_buffers(self) -> list[Tensor]:
+        """Such as BatchNorm's, which change in a forward pass, and must not in a skipped update."""
+        return [buffer for part in self._user_parts for buffer in part.buffers()]
+
     def _follow_with_average(self, finite: Tensor) -> None:
         if self.average is not None:
             updates = 1 + AVERAGED_SHARE * (self.optimisers["actor"].steps - 1).clamp(min=0)
             rate = (1 / updates).clamp(min=self.config.average_rate) * finite
-            live = torch.cat(self._acting)
+            live = self.weights()
             blend = self.average.lerp(live, rate)  # NaN where a user's buffer is infinite.
             torch.where(blend.isfinite(), blend, live, out=self.average)
 

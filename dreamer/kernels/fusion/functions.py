@@ -12,6 +12,8 @@ from torch.utils._pytree import TreeSpec, tree_flatten
 
 from dreamer.kernels.fusion.graph import Untraceable
 from dreamer.kernels.fusion.program import Program, Tensors
+from dreamer.models.user_parts import UserPart
+from dreamer.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +21,8 @@ log = logging.getLogger(__name__)
 class _Programs:
     """One for each kind of arguments; None where the kernels cannot do what the function does."""
 
-    def __init__(self, constants: Tensors, threads: int, recurrent: bool) -> None:
-        self._settings = (constants, recurrent, threads)
+    def __init__(self, source: Any, constants: Tensors, threads: int, recurrent: bool) -> None:
+        self._source, self._settings = source, (constants, recurrent, threads)
         self._programs: dict[Hashable, Program | None] = {}
 
     def find(
@@ -42,11 +44,15 @@ class _Programs:
                     )
                     for shape, dtype, wanted in rows
                 ]
+                before = Snapshot({"function": self._source}, skipped=(UserPart,))
                 try:
                     self._programs[key] = Program(function, examples, *self._settings)
+                    if changed := before.changed():
+                        raise Untraceable(f"an effect on {changed[0]}")
                 except Untraceable as error:
                     log.debug("%s runs in torch, as it has %s", function, error)
                     self._programs[key] = None
+                    before.restore()
         return self._programs[key]
 
 
@@ -62,7 +68,7 @@ class FusedFunction:
         self, function: Callable[..., Any], constants: Tensors, threads: int, row_axes: int = -1
     ) -> None:
         self._function, self._row_axes = function, row_axes
-        self._programs = _Programs(constants, threads, recurrent=False)
+        self._programs = _Programs(function, constants, threads, recurrent=False)
         self._structures: dict[TreeSpec | None, TreeSpec] = {}  # Of the results, by the arguments'.
 
     def __call__(self, *arguments: Any) -> Any:
@@ -93,7 +99,7 @@ class FusedRecurrence:
         carries_gradient: bool,
     ) -> None:
         self._plain, self._step, self._carries_gradient = plain, step, carries_gradient
-        self._programs = _Programs(constants, threads, recurrent=True)
+        self._programs = _Programs(step, constants, threads, recurrent=True)
 
     def __call__(self, features: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         leading = torch.Size((len(inputs[0]), len(features)))

@@ -163,6 +163,8 @@ class Tracer(TorchFunctionMode):
         first, *rest = args
         if any(isinstance(x, Tensor) for x in rest) and func.__name__ != "expand_as":
             raise Untraceable("indexing with a tensor")
+        if any(isinstance(x, torch.dtype) for x in (*rest, *kwargs.values())):
+            raise Untraceable("a view as another type")
         results = [result] if isinstance(result, Tensor) else result
         if id(first) not in self._known and all(x._base is not None for x in results):
             return  # Views of a constant, which may be a layer's weights.

@@ -1,0 +1,310 @@
+"""An edit to a Python value takes effect, however the update is run, or is refused by name."""
+
+import random
+import types
+from unittest import mock
+
+import pytest
+import torch
+from support import (
+    CPU,
+    assert_identical,
+    awaken,
+    make_learner,
+    random_batch,
+    snapshot,
+)
+from torch import nn
+from torch.testing import assert_close
+
+from dreamer.collection.acting import Acting
+from dreamer.errors import DreamerError
+from dreamer.kernels.capture import captured_update
+from dreamer.kernels.compilation import compile_learner
+from dreamer.kernels.execution import Deferring, Fused
+from dreamer.kernels.fusion.assembly import Assembly
+from dreamer.kernels.pipeline import HostPipeline
+from dreamer.learning import learner as learning
+from dreamer.learning.execution import Plain
+from dreamer.maths import optimiser
+from dreamer.models import layers
+from dreamer.models.agent import Controller
+from dreamer.models.heads import GaussianHead
+from dreamer.models.rssm import RSSM
+from dreamer.system.guard import PATIENCE
+from dreamer.system.profiling import Timers
+
+SCHEDULE = {"gains": [1.0]}
+SETTINGS = types.SimpleNamespace(gain=1.0)
+
+
+@pytest.fixture(autouse=True)
+def researchers_rssm(monkeypatch):
+    """Its step is traced in both recurrences and in acting, and imagination runs a view of it."""
+    advance, enclosed = RSSM._advance, 1.0
+
+    def edited(self, state, action):
+        if hasattr(self, "calls"):
+            self.calls += 1
+        gain = self.gain * SCHEDULE["gains"][0] * SETTINGS.gain * enclosed
+        gain *= (1 if self.training else 0.5) / (1 + 0.1 * getattr(self, "calls", 0))
+        return advance(self, state, action) * gain
+
+    monkeypatch.setattr(RSSM, "_advance", edited)
+    monkeypatch.setattr(RSSM, "gain", 1.0, raising=False)
+
+
+def halved(module, inputs, output):
+    return output / 2
+
+
+def rebind_data(parameter):
+    parameter.data = parameter.data / 2
+
+
+def cell_of(name):
+    return RSSM._advance.__closure__[RSSM._advance.__code__.co_freevars.index(name)]
+
+
+# Of a world model or a controller's part of it, and a monkeypatch.
+ACTING_EDITS = {
+    "attribute": lambda w, m: m.setattr(w.rssm, "gain", 0.5),
+    "mode": lambda w, m: w.rssm.train(not w.rssm.training),
+    "class constant": lambda w, m: m.setattr(RSSM, "gain", 0.5),
+    "module constant": lambda w, m: m.setattr(layers, "NORM_EPSILON", 0.5),
+    "nested item": lambda w, m: m.setitem(SCHEDULE, "gains", [0.5]),
+    "namespace": lambda w, m: m.setattr(SETTINGS, "gain", 0.5),
+    "closure": lambda w, m: m.setattr(cell_of("enclosed"), "cell_contents", 0.5),
+    "helper": lambda w, m: m.setattr(
+        w.rssm.latent, "_config", types.SimpleNamespace(deviation="softplus", min_std=2.0)
+    ),
+    "buffer": lambda w, m: setattr(w.encoder, "moments", w.encoder.moments + 1),
+    "parameter's data": lambda w, m: rebind_data(w.rssm.posterior[1].weight),
+    "submodule": lambda w, m: w.rssm.posterior[0].append(nn.Tanh()),
+    "hook": lambda w, m: w.rssm.posterior[1].register_forward_hook(halved),
+    "counter": lambda w, m: m.setattr(w.rssm, "calls", 0, raising=False),
+}
+EDITS = ACTING_EDITS | {
+    "unit": lambda w, m: m.setattr(w.reward_head, "unit", 2.0),
+    "method": lambda w, m: m.setattr(GaussianHead, "mean", lambda self, x: 3 * x.squeeze(-1)),
+    "prior's data": lambda w, m: rebind_data(w.rssm.prior[1].weight),
+    "prior's submodule": lambda w, m: w.rssm.prior[0].append(nn.Tanh()),
+    "gradient hook": lambda w, m: w.reward_head[1].weight.register_hook(lambda g: 100 * g),
+}
+
+
+def step(update, learner):
+    batch, noise = random_batch(learner), learner.noise(0)
+    return {key: value.clone() for key, value in update(batch, noise).metrics.items()}
+
+
+def assert_takes_effect(edit, learner, update, monkeypatch):
+    """Against a learner that is built anew, in plain torch, after the edit."""
+    plain, start = make_learner(), snapshot(learner)
+    before = step(update, learner)
+    for each in (learner, plain):
+        each.load_state_dict(start)
+        edit(each.agent.world, monkeypatch)
+    plain.execute_with(Plain())
+    actual, expected = step(update, learner), step(plain.update, plain)
+    assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+    with pytest.raises(AssertionError):
+        assert_close(actual, before, rtol=1e-3, atol=1e-4)
+    return plain
+
+
+@pytest.mark.parametrize(
+    ("way", "name"),
+    [("fused", name) for name in EDITS]
+    + [("deferring", name) for name in ("hook", "module constant", "counter", "prior's data")],
+)
+def test_an_edit_takes_effect_at_once_and_in_what_is_made_later(way, name, monkeypatch):
+    learner = awaken(make_learner())
+    learner.execute_with(Fused(1) if way == "fused" else Deferring(learner.placement))
+    plain = assert_takes_effect(EDITS[name], learner, learner.update, monkeypatch)
+    learner.load_state_dict(snapshot(plain))
+    learner.guard.waiting = 0
+    assert_close(step(learner.update, learner), step(plain.update, plain), rtol=1e-3, atol=1e-4)
+
+
+def test_an_edit_takes_effect_when_compiled(monkeypatch):
+    torch._dynamo.reset()
+    learner = awaken(make_learner("learner.optimiser.warmup=0"))
+    compile_learner(learner, "eager")
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(learner.update, learner)
+        assert learner.compiled
+        learner.optimisers["actor"].lr, before = 0.0, snapshot(learner)
+        step(learner.update, learner)
+        assert_identical(learner.agent.actor.mean.weight, before["agent.actor.mean.weight"])
+        assert_takes_effect(EDITS["unit"], learner, learner.update, monkeypatch)
+
+
+GRAPH_EDITS = {
+    "unit": lambda x, m: m.setattr(x.agent.world.reward_head, "unit", 2.0),
+    "gains": lambda x, m: m.setitem(SCHEDULE, "gains", [0.5]),
+    "lr": lambda x, m: m.setattr(x.optimisers["actor"], "lr", 1.0),
+    "BETA1": lambda x, m: m.setattr(optimiser, "BETA1", 0.5),
+    "AVERAGED_SHARE": lambda x, m: m.setattr(learning, "AVERAGED_SHARE", 0.5),
+    "module.3.p": lambda x, m: m.setattr(x.agent.world.encoder.own[0].module[3], "p", 0.5),
+}
+
+
+@pytest.mark.parametrize("name", GRAPH_EDITS)
+def test_an_edit_ends_the_replays_of_a_graph(name, monkeypatch, caplog):
+    replays = []
+
+    def record(function, ranks):
+        def replay():
+            replays.append(fresh := function())
+            outputs.metrics.update(fresh.metrics)
+            outputs.latents.update(fresh.latents)
+
+        outputs = function()
+        return [replay], outputs
+
+    learner = awaken(make_learner("model.encoders.vector=own_parts:awkward_encoder"))
+    learner.agent.eval()  # Dropout would fail the capture's own check.
+    update = captured_update(learner, random_batch(learner), learner.noise(0), record)
+    step(update, learner)
+    assert (len(replays), caplog.text) == (2, "")
+    GRAPH_EDITS[name](learner, monkeypatch)
+    step(update, learner)
+    assert len(replays) == 2
+    assert f"{name} changes" in caplog.text
+
+
+def test_a_counter_prevents_a_graph_and_is_put_back(caplog):
+    learner = make_learner()
+    learner.agent.world.rssm.calls = 0
+    update = captured_update(
+        learner, random_batch(learner), learner.noise(0), lambda function, _: ([], function())
+    )
+    assert (update, learner.agent.world.rssm.calls) == (learner.update, 0)
+    assert "rssm.calls" in caplog.text
+
+
+def test_a_counter_counts_every_step_from_the_first_update():
+    learner = make_learner()
+    learner.agent.world.rssm.calls = 0
+    learner.execute_with(Fused(1))
+    for updates in (1, 2):
+        step(learner.update, learner)
+        assert learner.agent.world.rssm.calls == updates * (4 + 3)  # Observed and imagined.
+
+
+def test_pythons_random_numbers_are_drawn_anew(monkeypatch):
+    monkeypatch.setattr(GaussianHead, "mean", lambda self, x: random.random() * x.squeeze(-1))
+    learner = awaken(make_learner())
+    learner.execute_with(Fused(1))
+    batch, noise = random_batch(learner), learner.noise(0)
+    assert learner.objective(batch, noise).total != learner.objective(batch, noise).total
+
+
+def test_the_kernels_rest_while_a_value_keeps_changing_and_then_return(caplog):
+    learner = make_learner()
+    learner.execute_with(Fused(1))
+    head, used = learner.agent.world.reward_head, []
+    for update in range(PATIENCE + 4):
+        head.unit = 1.0 + min(update, 3)  # From then on an equal float, but another object.
+        learner.optimisers["model"].lr *= 0.9
+        with mock.patch.object(Assembly, "run", autospec=True, side_effect=Assembly.run) as run:
+            step(learner.update, learner)
+        used.append(run.call_count > 0)
+    assert used == [True] + [False] * (PATIENCE + 2) + [True]
+    (line,) = caplog.messages
+    assert "agent.world.reward_head.unit" in line
+
+
+def test_the_fused_optimiser_reads_its_constants_anew(monkeypatch):
+    fused, plain = (awaken(make_learner("learner.optimiser.warmup=0")) for _ in range(2))
+    fused.execute_with(Fused(1))
+    monkeypatch.setattr(optimiser, "BETA1", 0.1)
+    for each in (fused, plain):
+        step(each.update, each)
+    momenta = [each.optimisers["actor"].momentum for each in (fused, plain)]
+    assert_close(*momenta, rtol=1e-2, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda head: setattr(head[1], "bias", nn.Parameter(torch.ones(1))),
+        lambda head: head[1].bias.requires_grad_(False),
+        lambda head: head.__setitem__(1, nn.Linear(16, 1)),
+        lambda head: head.__setitem__(1, nn.Identity()),
+    ],
+)
+def test_a_parameter_that_the_optimisers_do_not_match_is_refused(edit):
+    learner = make_learner()
+    learner.execute_with(Fused(1))
+    step(learner.update, learner)
+    edit(learner.agent.world.reward_head)
+    for _ in range(2):
+        with pytest.raises(DreamerError, match=r"world.reward_head.1.bias.*copy_"):
+            step(learner.update, learner)
+
+
+@pytest.mark.parametrize("name", ACTING_EDITS)
+def test_an_edit_takes_effect_in_acting(name, monkeypatch):
+    learner = awaken(make_learner())
+    actors = [
+        Acting(Controller(learner.model, learner.spaces, CPU), 4, 0, f) for f in (True, False)
+    ]
+    arguments = ({"vector": torch.randn(4, 5)}, torch.zeros(4, dtype=torch.bool), "explore")
+    for each in actors:
+        each.controller.load_flat(learner.weights())
+        each(*arguments)
+    for each in actors:
+        ACTING_EDITS[name](each.controller.world, monkeypatch)
+    for _ in range(2):
+        assert_close(*[each(*arguments) for each in actors], rtol=0, atol=1e-4)
+
+
+class Annealed(nn.Module):
+    """Counts its calls in training, in the way that `how` says."""
+
+    how = "attribute"
+
+    def __init__(self, shape):
+        super().__init__()
+        self.linear, self.calls, self.unread = nn.Linear(*shape, 4), 0, 0
+        if self.how != "attribute":
+            del self.calls
+            self.register_buffer("calls", torch.zeros(()), persistent=self.how != "unsaved buffer")
+
+    def forward(self, x):
+        self.unread += 1
+        if self.training and self.how == "rebound buffer":
+            self.calls = self.calls + 1
+        elif self.training:
+            self.calls += 1
+        return self.linear(x) / (1 + self.calls)
+
+
+@pytest.mark.parametrize("how", ["attribute", "unsaved buffer", "buffer", "rebound buffer"])
+def test_an_encoders_change_reaches_the_workers_or_is_refused(how, monkeypatch):
+    monkeypatch.setattr(Annealed, "how", how)
+    learner = make_learner(f"model.encoders.vector={__name__}:Annealed")
+    pipeline, batch = HostPipeline(learner, Timers()), random_batch(learner)
+    if how in ("attribute", "unsaved buffer"):
+        with pytest.raises(DreamerError, match=r"encoder.own.0.module.calls.*register_buffer"):
+            pipeline.submit(batch, 0, None)
+        return
+    for update in range(3):
+        pipeline.submit(batch, update, None)
+    controller = Controller(learner.model, learner.spaces, CPU)
+    controller.load_flat(pipeline.weights(3)[1])
+    assert controller.world.encoder.own[0].module.calls == 3
+    assert learner.agent.world.encoder.own[0].module.unread == 1 + 3  # Once to find its size.
+
+
+@pytest.mark.parametrize("name", ["attribute", "module constant", "helper", "submodule", "hook"])
+def test_an_edit_to_our_own_policy_in_a_run_is_refused(name, monkeypatch):
+    learner = awaken(make_learner())
+    pipeline, batch = HostPipeline(learner, Timers()), random_batch(learner)
+    learner.agent.world.reward_head.unit = 2.0
+    pipeline.submit(batch, 0, None)
+    EDITS[name](learner.agent.world, monkeypatch)
+    with pytest.raises(DreamerError, match="workers"):
+        pipeline.submit(batch, 1, None)
