@@ -21,7 +21,7 @@ from dreamer.envs.opening import make_environment
 from dreamer.envs.protocol import Environment
 from dreamer.errors import DreamerError, explain
 from dreamer.loggers.monitor import mean_info
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.plots.video import VideoWriter
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
 from dreamer.runs.compatibility import check_serves

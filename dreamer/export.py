@@ -15,7 +15,7 @@ from dreamer.cli.command import read_settings, run_command
 from dreamer.cli.output import output_path, write_output
 from dreamer.envs.pictures import Picture
 from dreamer.errors import import_extra
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.models.rssm import State
 from dreamer.runs.checkpoints import Choice, load_for_use
 from dreamer.settings.declaration import setting

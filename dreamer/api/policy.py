@@ -16,7 +16,7 @@ import torch
 from dreamer.collection.acting import Acting
 from dreamer.envs.codec import Codec, WithMask, leaf, pick
 from dreamer.errors import DreamerError
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.records import numpy_views, observation_layout
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
 from dreamer.runs.compatibility import check_tensors

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dreamer.kernels.fused import fused_rowwise
 from dreamer.learning.execution import GLOBAL_HOOKS, Function
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.models.rssm import State
 from dreamer.models.user_parts import UserPart
 from dreamer.system.guard import Guard

@@ -27,7 +27,7 @@ from dreamer.envs.mistakes import describe
 from dreamer.envs.opening import make_environment
 from dreamer.envs.protocol import Environment
 from dreamer.errors import DreamerError
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.records import allocate_columns, numpy_views, observation_layout
 from dreamer.settings.config import Config, EnvConfig
 from dreamer.spaces import Spaces

@@ -21,7 +21,7 @@ from dreamer.envs.pictures import Picture
 from dreamer.envs.protocol import Environment, Transition
 from dreamer.errors import DreamerError
 from dreamer.kernels.fusion.build import build_problem
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.records import OBSERVATION_KEYS, numpy_views
 from dreamer.settings.config import Config
 from dreamer.spaces import Spaces

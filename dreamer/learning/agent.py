@@ -9,7 +9,7 @@ from dreamer.learning.exploration import Ensemble
 from dreamer.learning.user_terms import build_user_terms
 from dreamer.learning.world_model import BarlowTwins, ThumbnailPrediction, loss_weights
 from dreamer.models.actor import Actor
-from dreamer.models.agent import acting_tensors
+from dreamer.models.controller import acting_tensors
 from dreamer.models.heads import make_head
 from dreamer.models.world import WorldModel
 from dreamer.settings.algorithm import LearnerConfig, ModelConfig

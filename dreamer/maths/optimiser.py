@@ -36,7 +36,7 @@ class Optimiser:
             self.parameters[0].new_zeros(size) for _ in range(4)
         )
         self.steps = self.gradient.new_zeros(())
-        self.pace = self.gradient.new_ones(())  # Scales `lr`. A tensor, for captured updates.
+        self.lr_scale = self.gradient.new_ones(())  # Scales `lr`. A tensor, for captured updates.
         self.gradients, self._changes = self._views(self.gradient), self._views(self._change)
         self._matrices = [each.flatten(1) for each in self._changes if self.orthogonalises(each)]
 
@@ -72,7 +72,7 @@ class Optimiser:
         """Update the moments and the change. Returns the gradient, for Muon, and the rate."""
         config, taken = self.config, apply.float()
         gradient = self.gradient.nan_to_num(0, 0, 0)
-        rate = self.lr * self.pace * taken
+        rate = self.lr * self.lr_scale * taken
         if config.warmup:
             rate = rate * (self.steps / config.warmup).clamp(max=1)
         step = self.steps + 1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dreamer.errors import DreamerError
 from dreamer.learning.learner import Learner
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints, weights_of
 from dreamer.runs.compatibility import differences
 from dreamer.runs.files import HeldFolder

@@ -61,7 +61,7 @@ class Updates:
 
     def scale_learning_rates(self, factor: float) -> None:
         for optimiser in self.learner.optimisers.values():
-            optimiser.pace.fill_(factor)
+            optimiser.lr_scale.fill_(factor)
 
     def flush(self) -> None:
         self._write_back(self.pipeline.flush())

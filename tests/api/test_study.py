@@ -13,7 +13,7 @@ from dreamer import evaluate, export
 from dreamer.api.policy import restored
 from dreamer.collection import evaluation
 from dreamer.errors import DreamerError
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.runs.checkpoints import load_newest, weights_of
 
 

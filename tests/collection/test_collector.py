@@ -14,7 +14,7 @@ from dreamer.collection.mailbox import BOXES, Mailbox, open_boxes
 from dreamer.collection.protocol import Weights
 from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.records import numpy_views
 from dreamer.system.processes import Failure
 

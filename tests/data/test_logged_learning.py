@@ -152,7 +152,7 @@ def test_the_kernels_clone_and_slow_down_as_plain_torch_does(recipe, spaces, mon
     fused, plain = (awaken(make_learner(*settings, spaces=spaces)) for _ in range(2))
     fused.execute_with(Fused(1))
     for optimiser in (*fused.optimisers.values(), *plain.optimisers.values()):
-        optimiser.pace.fill_(0.3)
+        optimiser.lr_scale.fill_(0.3)
 
     def logged_batch(*arguments):
         batch = random_batch(*arguments)

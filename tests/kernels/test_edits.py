@@ -24,11 +24,10 @@ from dreamer.kernels.compilation import compile_learner
 from dreamer.kernels.execution import Deferring, Fused
 from dreamer.kernels.fusion.assembly import Assembly
 from dreamer.kernels.pipeline import HostPipeline
-from dreamer.learning import learner as learning
 from dreamer.learning.execution import Plain
 from dreamer.maths import optimiser
 from dreamer.models import layers
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.models.heads import GaussianHead
 from dreamer.models.rssm import RSSM
 from dreamer.system.guard import PATIENCE
@@ -145,7 +144,6 @@ GRAPH_EDITS = {
     "gains": lambda x, m: m.setitem(SCHEDULE, "gains", [0.5]),
     "lr": lambda x, m: m.setattr(x.optimisers["actor"], "lr", 1.0),
     "BETA1": lambda x, m: m.setattr(optimiser, "BETA1", 0.5),
-    "AVERAGED_SHARE": lambda x, m: m.setattr(learning, "AVERAGED_SHARE", 0.5),
     "module.3.p": lambda x, m: m.setattr(x.agent.world.encoder.own[0].module[3], "p", 0.5),
 }
 

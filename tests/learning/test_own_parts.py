@@ -20,7 +20,7 @@ from dreamer.collection.acting import Acting
 from dreamer.errors import DreamerError
 from dreamer.kernels.execution import Fused
 from dreamer.learning.open_loop import predict_open_loop
-from dreamer.models.agent import Controller
+from dreamer.models.controller import Controller
 from dreamer.spaces import Field, Spaces
 
 ENCODER = "model.encoders.vector=own_parts:awkward_encoder"

@@ -12,7 +12,7 @@ def test_the_learning_rates_fall_on_the_logs_and_are_whole_again_online(tmp_path
     scales, update = [], Learner.update
 
     def watched(self, *arguments):
-        (scale,) = {float(optimiser.pace) for optimiser in self.optimisers.values()}
+        (scale,) = {float(optimiser.lr_scale) for optimiser in self.optimisers.values()}
         scales.append(scale)
         return update(self, *arguments)
 

@@ -37,7 +37,7 @@ class FusedStep:
             self._layout, self._pieces = layout, np.array(pieces, np.int64)
         steps = float(optimiser.steps)
         warmed = min(steps / config.warmup, 1) if config.warmup else 1
-        rate = optimiser.lr * float(optimiser.pace) * warmed
+        rate = optimiser.lr * float(optimiser.lr_scale) * warmed
         beta1, beta2, quintics = plain.BETA1, plain.BETA2, np.array(orthogonal.QUINTICS, np.float32)
         integers = (
             *(self._pieces.ctypes.data, len(self._pieces), self._threads, config.rule == "laprop"),
