@@ -26,11 +26,11 @@ from dreamer.plots.video import VideoWriter
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
 from dreamer.runs.compatibility import check_serves
 from dreamer.runs.files import own_folder, replacing
-from dreamer.runs.user_code import admit_code
 from dreamer.settings.config import Config, EnvConfig
 from dreamer.settings.declaration import Count, Whole
 from dreamer.settings.imports import PASSED
 from dreamer.settings.overrides import split_override
+from dreamer.settings.trust import admit_code
 from dreamer.spaces import Spaces
 from dreamer.system.devices import configure_process
 from dreamer.system.signals import STOPS, handle_signals

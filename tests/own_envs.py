@@ -1,5 +1,7 @@
 """Factories and wrappers, as a user would write them. Nothing here is registered."""
 
+import os
+
 import dm_env
 import gymnasium as gym
 import numpy as np
@@ -18,6 +20,13 @@ class Reporting(Counter):
         observation, reward, terminated, truncated, _ = super().step(action)
         info = {"is_success": truncated, "at": {"step": np.float32(reward)}, "note": lambda: 0}
         return observation, reward + self.bonus, terminated, truncated, info
+
+
+class Billed(Reporting):
+    """Pays the tariff of hour 7 at each step, to whoever has the key."""
+
+    def __init__(self, key, tariff):
+        super().__init__(bonus=tariff.get(7, 0) * (key == os.environ["MY_SECRET"]))
 
 
 class Doubled(gym.RewardWrapper):

@@ -11,14 +11,16 @@ from dreamer.data.sources import Source
 from dreamer.data.tasks import Task, warn_of_other_rewards
 from dreamer.errors import DreamerError, user_path
 from dreamer.records import block_bytes, row_layout
-from dreamer.replay.budget import local_ranks, memory_limit, readable_size
+from dreamer.replay.budget import readable_size
 from dreamer.replay.logged import LoggedRows
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints
 from dreamer.runs.directory import MARKER, has_checkpoint
 from dreamer.runs.journal import read_segments
 from dreamer.runs.tensor_files import Damaged
 from dreamer.settings.config import Config, EnvConfig
+from dreamer.settings.references import own_path
 from dreamer.spaces import Spaces
+from dreamer.system.devices import local_ranks, memory_limit
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ WORKING_COPIES = 3  # Of a file's arrays, while they are checked and converted.
 
 def open_source(config: Config) -> Source:
     assert config.data.path
-    source = _open(user_path(config.data.path), config.env)
+    source = _open(user_path(own_path(config.data.path, "data.path")), config.env)
     _check_memory(config, source, Spaces((), ()))  # Finding the spaces may read it all.
     return source
 
@@ -78,11 +80,11 @@ def _compare_tasks(config: Config, source: Source | None = None) -> None:
     path, tasks = config.data.path, dict[str, list[Task]]()
     with suppress(DreamerError):
         while path and path not in tasks:
-            source = source or _open(user_path(path), config.env)
+            source = source or _open(user_path(own_path(path, "data.path")), config.env)
             tasks[path] = source.tasks
             path, source = source.logged_from if isinstance(source, RunReplay) else None, None
     for origin, logged in tasks.items():
-        warn_of_other_rewards(logged, config.env, origin)
+        warn_of_other_rewards(logged, config, origin)
 
 
 def _check_memory(config: Config, source: Source, spaces: Spaces) -> None:

@@ -27,7 +27,7 @@ class EpisodeFolder:
         self._about: dict[str, Any] = {
             "action_repeat": np.asarray(config.env.action_repeat),
             SPACES: np.asarray(json.dumps(spaces.to_json())),
-            TASK: np.asarray(json.dumps(task_of(config.env))),
+            TASK: np.asarray(json.dumps(task_of(config))),
         }
         try:
             self.path.mkdir(parents=True, exist_ok=True)

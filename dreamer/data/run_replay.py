@@ -15,8 +15,9 @@ from dreamer.replay.buffer import SEGMENT_BYTES
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints, load_newest
 from dreamer.runs.journal import Entry, read_segments
 from dreamer.runs.tensor_files import Damaged
-from dreamer.runs.user_code import admit_code
-from dreamer.settings.config import EnvConfig
+from dreamer.settings.config import Config
+from dreamer.settings.stored import from_stored
+from dreamer.settings.trust import admit_code
 from dreamer.spaces import READ_KINDS, Field, Spaces
 
 
@@ -31,7 +32,7 @@ class RunReplay:
         self._entries = checkpoint.content.get("logged", [])[:1] + checkpoint.content["replay"]
         self.steps = sum(int(_lengths(entry).sum()) for entry in self._entries)
         self.logged_from = checkpoint.config.data.path
-        self.tasks = [] if checkpoint.offline else [task_of(_environment(checkpoint))]
+        self.tasks = [] if checkpoint.offline else [task_of(_with_pickles(checkpoint))]
 
     def describe(self) -> tuple[Spaces, int | None]:
         return self._checkpoint.spaces, self._checkpoint.config.env.action_repeat
@@ -67,13 +68,12 @@ class RunReplay:
         return int(lengths.sum())
 
 
-def _environment(checkpoint: Checkpoint) -> EnvConfig:
-    """With the bytes of any objects that were passed. Nothing is unpickled or imported."""
-    content = checkpoint.content
+def _with_pickles(checkpoint: Checkpoint) -> Config:
+    """With the bytes of any objects that were passed. Nothing is unpickled, imported or read."""
+    config, keys = checkpoint.content["config"], ("env.id", "env.factory", "env.wrappers")
     with suppress(DreamerError):  # They are lost, which does the rows no harm.
-        config = admit_code(content["config"], checkpoint.run_dir, trust=True, sections=("env",))
-        content = content | {"config": config}
-    return Checkpoint(checkpoint.path, content).config.env
+        config = admit_code(config, checkpoint.run_dir, True, keys, code=checkpoint.code)
+    return from_stored(config)
 
 
 def _lengths(entry: Entry) -> np.ndarray:

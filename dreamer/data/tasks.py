@@ -6,8 +6,9 @@ import pprint
 from collections.abc import Iterable
 from typing import Any
 
-from dreamer.settings.config import EnvConfig
+from dreamer.settings.config import Config
 from dreamer.settings.imports import Passed
+from dreamer.settings.stored import unresolved
 
 log = logging.getLogger(__name__)
 
@@ -15,18 +16,19 @@ log = logging.getLogger(__name__)
 Task = dict[str, str]
 
 
-def task_of(env: EnvConfig) -> Task:
+def task_of(config: Config) -> Task:
+    env = unresolved(config)["env"]
     names = ("suite", "domain", "task", "id", "factory", "wrappers")
-    settings = {f"env.{name}": getattr(env, name) for name in names}
-    settings |= {f"env.kwargs.{k}": v for k, v in env.kwargs.items() if k != "render_mode"}
+    settings = {f"env.{name}": env[name] for name in names}
+    settings |= {f"env.kwargs.{k}": v for k, v in env["kwargs"].items() if k != "render_mode"}
     return {
         key: hashlib.sha256(pprint.pformat(_content(value)).encode()).hexdigest()[:6]
         for key, value in settings.items()
     }
 
 
-def warn_of_other_rewards(logged: Iterable[Task], env: EnvConfig, path: str) -> None:
-    ours = task_of(env)
+def warn_of_other_rewards(logged: Iterable[Task], config: Config, path: str) -> None:
+    ours, env = task_of(config), config.env
     keys = {key for theirs in logged for key, _ in theirs.items() ^ ours.items()}
     if keys and env.suite != "none":
         log.warning(

@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 from tqdm import tqdm
 
 from dreamer.errors import DreamerError
@@ -20,7 +19,6 @@ from dreamer.spaces import Spaces
 
 HEADROOM = 1.1  # Reset rows come on top of agent steps.
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 class ReplayPlan(NamedTuple):
@@ -72,30 +70,6 @@ def plan_replay(config: Config, spaces: Spaces, ranks: int, stored_per_stream: i
         added,
         config.replay.storage == "disk",
     )
-
-
-def memory_limit(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    """Bytes of memory that this process may use: the machine's, or its container's or job's."""
-    limits = [psutil.virtual_memory().total]
-    files = [cgroups / name for name in CGROUP_LIMITS]
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        group = Path(line.split(":", 2)[2].lstrip("/"))
-        for level in (group, *group.parents):
-            files += [
-                cgroups / level / "memory.max",
-                cgroups / "memory" / level / "memory.limit_in_bytes",
-            ]
-    for file in files:
-        if file.exists() and (text := file.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(limits)
-
-
-def local_ranks() -> int:
-    """How many trainers share this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def reserve_on_disk(directory: Path, nbytes: int) -> mmap.mmap:

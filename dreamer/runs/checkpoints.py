@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from dreamer.errors import DreamerError, explain, suggest, user_path
-from dreamer.runs.directory import MARKER, UNSAVED, holds_checkpoint
+from dreamer.runs.directory import CONFIG, MARKER, UNSAVED, holds_checkpoint
 from dreamer.runs.files import own_folder, remove, sync_directory, write_durably
 from dreamer.runs.journal import entry_files, journal_files
 from dreamer.runs.pickle_files import CODE, Pickles, keep_own_pickles, write_pickles
 from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
-from dreamer.runs.user_code import admit_code
 from dreamer.settings.config import Config
-from dreamer.settings.schema import parse
+from dreamer.settings.stored import from_stored, with_true_keys
+from dreamer.settings.trust import admit_code
 from dreamer.settings.upgrade import FORMAT, upgrade
 from dreamer.spaces import Spaces
 
@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def config(self) -> Config:
-        return parse(Config, self.content["config"])
+        return from_stored(self.content["config"])
 
     @property
     def run_dir(self) -> Path:
@@ -172,6 +172,7 @@ class Checkpoints:
                 "Upgrade dreamer."
             )
         verify(path / TENSORS, content["tensors_sha256"])
+        content["config"] = with_true_keys(content["config"], path.parents[1] / CONFIG)
         return Checkpoint(path, upgrade(content))
 
 

@@ -9,6 +9,7 @@ from dreamer.errors import DreamerError
 from dreamer.runs.checkpoints import Checkpoint
 from dreamer.settings.config import Config
 from dreamer.settings.schema import flatten
+from dreamer.settings.stored import changes
 from dreamer.spaces import Field, Spaces
 
 # These give stored weights, optimiser state or rows their shape or their meaning.
@@ -24,19 +25,16 @@ SHOWN = 6
 
 
 def differences(stored: Config, wanted: Config) -> dict[str, str]:
-    before, after = (flatten(dataclasses.asdict(config)) for config in (stored, wanted))
-    # An empty section has no setting to compare.
-    before, after = ({k: v for k, v in each.items() if v != {}} for each in (before, after))
-    keys = [key for key in before | after if before.get(key) != after.get(key) and key != "run_dir"]
-    return {key: f"{key} {before.get(key)} -> {after.get(key)}" for key in keys}
+    found = changes(stored, wanted).items()
+    return {key: f"{key} {old} -> {new}" for key, (old, new) in found if key != "run_dir"}
 
 
 def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, ranks: int) -> None:
-    changes = differences(checkpoint.config, config)
+    changed = differences(checkpoint.config, config)
     free = {*FREE, *["collector.envs"] * checkpoint.offline}
     if checkpoint.config.env.suite == "none":  # It may be given one.
-        free |= {key for key in changes if key.startswith("env.")} - {"env.action_repeat"}
-    refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in free]
+        free |= {key for key in changed if key.startswith("env.")} - {"env.action_repeat"}
+    refused = [text for key, text in changed.items() if key.startswith(FIXED) and key not in free]
     if (had := _built_terms(checkpoint.config)) != (has := _built_terms(config)):
         refused.append(f"learner.terms with a weight {had} -> {has}")
     before, after = checkpoint.spaces.declared(), spaces.declared()
@@ -50,9 +48,9 @@ def check_resumable(checkpoint: Checkpoint, config: Config, spaces: Spaces, rank
     if len(entries) != ranks:
         refused.append(f"ranks {len(entries)} -> {ranks} (each rank has its own replay)")
     held = checkpoint.rows_per_stream
-    if "replay.capacity" in changes and held > config.replay.capacity // config.collector.envs:
+    if "replay.capacity" in changed and held > config.replay.capacity // config.collector.envs:
         refused.append(
-            f"{changes['replay.capacity']} (the stored rows need {held * config.collector.envs})"
+            f"{changed['replay.capacity']} (the stored rows need {held * config.collector.envs})"
         )
     if refused:
         more = f", and {len(refused) - SHOWN} more" if len(refused) > SHOWN else ""
@@ -107,11 +105,11 @@ def check_transferable(source: Checkpoint, config: Config, spaces: Spaces) -> No
     theirs, start = source.config, f"Cannot start from init_from={config.init_from}:"
     if (had := _interface(source.spaces)) != (has := _interface(spaces)):
         raise DreamerError(f"{start} its agent has {had}, but {config.env.name} needs {has}.")
-    changes = differences(theirs, config)
+    changed = differences(theirs, config)
     unused = () if spaces.image_channels else ("model.image.",)
     free = (*FREE, *unused, "model.ensemble.")  # A run may take up exploring, or leave it.
-    if keys := [key for key in changes if key.startswith("model.") and not key.startswith(free)]:
-        keys = [key for key in ("recipe", "size") if key in changes] or keys
+    if keys := [key for key in changed if key.startswith("model.") and not key.startswith(free)]:
+        keys = [key for key in ("recipe", "size") if key in changed] or keys
         stored = flatten(dataclasses.asdict(theirs))
         wanted = " ".join(f"{key}={stored.get(key)}" for key in keys)
         raise DreamerError(f"{start} its networks differ from this run's. Add {wanted}.")

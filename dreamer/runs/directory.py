@@ -1,6 +1,5 @@
 """The run directory: telling it from other folders, and owning it."""
 
-import dataclasses
 import fcntl
 import json
 import logging
@@ -12,16 +11,14 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-import yaml
-
 from dreamer.errors import DreamerError, explain, user_path
 from dreamer.runs.files import HeldFolder, write_durably
 from dreamer.runs.journal import journal_files
 from dreamer.runs.metrics import ABANDONED, METRICS
 from dreamer.runs.pickle_files import CODE, changed_pickles, replace_pickles, write_pickles
-from dreamer.runs.user_code import note_trust, pickles
 from dreamer.settings.config import Config
-from dreamer.settings.imports import Passed
+from dreamer.settings.stored import stored_yaml
+from dreamer.settings.trust import note_trust, pickles
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +33,6 @@ NEVER_LINKS = (
     LOCK, METRICS, ABANDONED, CODE, "checkpoints", "best", "superseded", "replay", "videos",
     "profile",
 )  # fmt: skip
-
-yaml.SafeDumper.add_representer(Passed, lambda dumper, name: dumper.represent_str(str(name)))
 
 
 def choose_path(config: Config) -> Path:
@@ -119,8 +114,7 @@ class RunDirectory(HeldFolder):
         later = changed_pickles(self.path / CODE, given)
         write_pickles(self.path, {name: given[name] for name in given.keys() - later.keys()})
         note_trust(config)
-        text = yaml.safe_dump(dataclasses.asdict(config), sort_keys=False)
-        write_durably(self.path / CONFIG, text.encode())
+        write_durably(self.path / CONFIG, stored_yaml(config).encode())
 
     def close(self) -> None:
         self._opened.close()

@@ -85,7 +85,7 @@ def read(value: Any, key: str) -> Any:
         raise DreamerError(
             f"The run's {key} has {value}, and you have not trained with that on this machine. It "
             "would hand your environment variable to the run's environment. If you trust whoever "
-            f"made the run, add trust=true; or type the value, as in {key}.NAME=VALUE."
+            f"made the run, add trust=true. To evaluate, you may type {key}.NAME=VALUE instead."
         )
     try:
         return _resolved(value) if isinstance(value, Granted) else value

@@ -4,6 +4,7 @@ It is plain data. Text with `${oc.env:` in it is a reference. What JSON or YAML 
 mapping with one key, such as {"!tuple": [1, 2]}.
 """
 
+import copy
 import dataclasses
 import json
 import math
@@ -39,9 +40,9 @@ def stored_yaml(config: Config) -> str:
 
 def from_stored(stored: Mapping[str, Any]) -> Config:
     """References stay as they are, but for those that `admit_code` has found to be needed."""
-    settings, references = unpack(stored), {}
+    settings, references = copy.deepcopy(stored), {}
     for key, section, name in private_places(settings):
-        written = section[name]
+        written = unpack(section[name])  # Only here: elsewhere a tag could hide a name of code.
         section[name] = map_leaves(written, lambda leaf: read(leaf, key))  # noqa: B023
         if section[name] != written:
             references[key] = written

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 
 from dreamer.errors import DreamerError, suggest
@@ -132,7 +131,8 @@ def available_cores() -> int:
 def memory_limit() -> int:
     """Bytes of memory that this process may use: the machine's, or its container's or job's."""
     limits = _cgroup_limits("memory", "memory.max", "memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([installed, *(limit for (limit,) in limits)])
 
 
 def _cgroup_limits(controller: str, name: str, *version_1_names: str) -> Iterator[list[int]]:

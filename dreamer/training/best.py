@@ -1,6 +1,5 @@
 """Keeps the weights that evaluated best."""
 
-import dataclasses
 import logging
 import math
 from typing import Any
@@ -15,7 +14,8 @@ from dreamer.runs.checkpoints import Checkpoint, Checkpoints, weights_of
 from dreamer.runs.compatibility import differences
 from dreamer.runs.files import HeldFolder
 from dreamer.runs.pickle_files import changed_pickles
-from dreamer.runs.user_code import pickles
+from dreamer.settings.stored import stored_form
+from dreamer.settings.trust import pickles
 from dreamer.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -73,10 +73,7 @@ class Best:
             log.warning("An evaluation returned %s, which cannot count as the best.", mean_return)
         elif self.rival is None and mean_return >= self._return:
             config, spaces = self._plan.config, self._plan.spaces
-            about: dict[str, Any] = {
-                "config": dataclasses.asdict(config),
-                "spaces": spaces.to_json(),
-            }
+            about: dict[str, Any] = {"config": stored_form(config), "spaces": spaces.to_json()}
             about |= {"counters": counters, "return": mean_return}
             self._checkpoints.write(about, weights, pickles(config))
             self._return = mean_return

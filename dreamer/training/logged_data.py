@@ -13,6 +13,7 @@ from dreamer.errors import DreamerError, user_path
 from dreamer.replay.logged import LoggedRows
 from dreamer.runs.checkpoints import Checkpoint
 from dreamer.settings.config import Config
+from dreamer.settings.stored import unresolved
 from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 def open_logs(config: Config, run_dir: Path, checkpoint: Checkpoint | None) -> Source | None:
     """None if there is no data, or if the run has its own copy."""
     path, kept = config.data.path, checkpoint and checkpoint.config.data.path
-    if kept and os.path.normpath(path or "") != os.path.normpath(kept):
+    spellings = (path, unresolved(config)["data"]["path"])
+    if kept and os.path.normpath(kept) not in (os.path.normpath(each or "") for each in spellings):
         raise DreamerError(
             f"The run has its own copy of data.path={kept}, and cannot change it. Leave the key "
             f"out; or, for other data, train into a new run_dir with init_from={run_dir}."

@@ -9,12 +9,12 @@ import torch
 from dreamer.errors import DreamerError
 from dreamer.learning.agent import Agent
 from dreamer.records import LATENT_KEYS, block_bytes
-from dreamer.replay.budget import ReplayPlan, local_ranks, memory_limit, readable_size
+from dreamer.replay.budget import ReplayPlan, readable_size
 from dreamer.runs.checkpoints import KEPT
 from dreamer.runs.journal import peak_bytes
 from dreamer.settings.config import Config
 from dreamer.spaces import Spaces
-from dreamer.system.devices import Placement
+from dreamer.system.devices import Placement, local_ranks, memory_limit
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from omegaconf import DictConfig, OmegaConf
 
 from dreamer.errors import DreamerError, user_path
 from dreamer.runs.directory import CONFIG, MARKER, has_checkpoint
-from dreamer.runs.user_code import admit_resume
 from dreamer.settings.composition import (
     CONFIGS,
     FILE_GROUPS,
@@ -32,6 +31,7 @@ from dreamer.settings.references import Reference, own_path, read, references_as
 from dreamer.settings.rules import check_rules
 from dreamer.settings.schema import by_setting, convert, flatten
 from dreamer.settings.stored import from_stored, pack, unresolved
+from dreamer.settings.trust import admit_resume
 from dreamer.settings.upgrade import upgrade
 
 log = logging.getLogger(__name__)

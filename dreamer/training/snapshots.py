@@ -1,6 +1,5 @@
 """Saving one consistent snapshot of all ranks."""
 
-import dataclasses
 import logging
 import time
 from typing import Any
@@ -15,8 +14,9 @@ from dreamer.runs.files import HeldFolder
 from dreamer.runs.journal import Entry, read_segments, write_entry
 from dreamer.runs.pickle_files import replace_pickles
 from dreamer.runs.tensor_files import Damaged
-from dreamer.runs.user_code import pickles
 from dreamer.settings.config import Config
+from dreamer.settings.stored import stored_form
+from dreamer.settings.trust import pickles
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Snapshots:
             if (monitor.counters.steps, monitor.counters.updates) != self._resumed_at:
                 self._adopt_passed_objects(distrust)
             content = {
-                "config": dataclasses.asdict(self._config),
+                "config": stored_form(self._config),
                 "spaces": self._learner.spaces.to_json(),
                 "counters": monitor.state_dict(),
                 "limiter": self._limiter.state_dict(),

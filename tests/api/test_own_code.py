@@ -15,7 +15,7 @@ import dreamer
 from dreamer import diagnose, evaluate, export
 from dreamer.errors import DreamerError
 from dreamer.runs.checkpoints import load_newest
-from dreamer.runs.user_code import admit_code
+from dreamer.settings.trust import admit_code
 from dreamer.training.run_settings import load_config
 
 STEPS = np.float32([[5, 1, 0.5], [5, 2, -0.5], [5, 3, 0]])

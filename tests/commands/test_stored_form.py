@@ -4,14 +4,20 @@ import dataclasses
 import json
 import math
 import pickle
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import yaml
+from support import resume, run_main, train_here
 
+import dreamer
+from dreamer import evaluate
+from dreamer.data.loading import open_source
 from dreamer.errors import DreamerError
-from dreamer.runs.user_code import admit_code, note_trust
-from dreamer.settings.stored import changes, from_stored, stored_form, stored_yaml, with_true_keys
+from dreamer.runs.checkpoints import Checkpoints, load_for_use, load_newest
+from dreamer.settings.stored import changes, from_stored, stored_form, stored_yaml
+from dreamer.settings.trust import admit_code, note_trust
 from dreamer.training.run_settings import config_from_values, load_config
 
 SECRET = "hunter2"
@@ -39,6 +45,56 @@ def through_json(config):
     return json.loads(json.dumps(stored_form(config), allow_nan=False))
 
 
+def played(run_dir, *overrides):
+    last = run_main(evaluate, f"run_dir={run_dir}", "episodes=1", "video=false", *overrides)
+    return json.loads(last)["return_mean"]
+
+
+@pytest.fixture
+def billed(tmp_path, probing_here):
+    """A run in which an episode returns 1 + 2 + 3 + 4, and four times the tariff."""
+    own = ("env.factory=own_envs:Billed", KEY, "env.kwargs.tariff={7:10000}", "env.instances=many")
+    train_here(run := tmp_path / "run", *own, "collector=inline", "frames=40", "eval.episodes=1")
+    return run
+
+
+def test_a_run_holds_no_secret_and_is_evaluated_as_it_was_trained(billed, tmp_path, monkeypatch):
+    assert played(billed) == played(billed, "checkpoint=best") == 40_010
+    assert played(billed, "env.wrappers=[own_envs:Doubled]") == 80_020
+    monkeypatch.setenv("MY_SECRET", SECRET + "-rotated")
+    rows = resume(billed, "frames=80")
+    assert {row["episode/return"] for row in rows if "episode/return" in row} == {40_010}
+    assert not (billed / "superseded").exists()
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        assert SECRET.encode() not in file.read_bytes(), file
+
+    monkeypatch.delenv("MY_SECRET")
+    with pytest.raises(DreamerError, match="MY_SECRET is not set"):
+        played(billed)
+    assert dreamer.load_policy(billed)([0, 0, 0]).shape == (1,)
+    monkeypatch.setenv("LOGS", str(billed))
+    offline = ("frames=0", "data.path=${oc.env:LOGS}")
+    train_here(tmp_path / "offline", *offline, "data.updates=1")
+    assert resume(tmp_path / "offline", "data.updates=2")[-1]["updates"] == 2
+
+
+def test_a_manifest_means_what_its_maker_could_be_trusted_with(billed):
+    def rewrite(section, **changed):
+        config = saved.content["config"]
+        config = config | {section: config[section] | changed}
+        Checkpoints(billed).write(saved.content | {"config": config}, saved.tensors())
+
+    saved = load_newest(billed)
+    rewrite("env", kwargs=saved.content["config"]["env"]["kwargs"] | {"tariff": {"7": 10000}})
+    assert played(billed) == 40_010  # As earlier versions wrote the key.
+    rewrite("env", factory={"!text": ["theirs:Plant"]}, kwargs={})
+    with pytest.raises(DreamerError, match=r"env\.factory must be text"):
+        played(billed)
+    rewrite("model", encoders={"!mapping": [["observation", "theirs:Encoder"]]})
+    with pytest.raises(DreamerError, match=r"model\.encoders.* must be text"):
+        load_for_use(billed, "latest", trust=False).config  # noqa: B018
+
+
 def test_kwargs_come_back_exactly(tmp_path):
     kwargs = {
         "tariff": {7: 10000, "7": 1, 0.5: 2, False: 3, None: 4, (1, 2): 5},
@@ -53,13 +109,6 @@ def test_kwargs_come_back_exactly(tmp_path):
     for each in (config, from_stored(through_json(config)), resumed):
         assert repr(each.env.kwargs) == repr(kwargs)
     assert set(changes(from_stored(through_json(config)), resumed)) == {"run_dir"}
-
-
-def test_an_earlier_manifest_takes_its_true_keys_from_the_yaml(tmp_path):
-    (file := tmp_path / "config.yaml").write_text("env: {kwargs: {a: {7: 1}, b: {7: 2}}}")
-    stored = {"env": {"kwargs": {"a": {"7": 1}, "b": {"7": 3}}}}
-    assert with_true_keys(stored, file)["env"]["kwargs"] == {"a": {7: 1}, "b": {"7": 3}}
-    assert with_true_keys(stored, tmp_path / "none.yaml") == stored
 
 
 def test_every_way_to_a_variable_is_stored_as_a_reference(tmp_path, monkeypatch):
@@ -140,6 +189,8 @@ def test_a_strangers_run_names_no_server_or_path(tmp_path, caplog):
     assert "wandb.project=p" in caplog.text
     with pytest.raises(DreamerError, match=r"data\.path=d.*trust=true"):
         load_config([begun(theirs, tmp_path / "unsaved")])
+    with pytest.raises(DreamerError, match=r"data\.path=d.*trust=true"):
+        open_source(load_config([run]))  # As when the run's own copy of the rows is damaged.
     assert servers("wandb.project=p") == servers() == (None, "p", None)
     assert servers("trust=true") == servers() == ("127.0.0.1:1", "p", "e")
     assert load_config([f"run_dir={tmp_path / 'unsaved'}"]).data.path == "d"

@@ -159,14 +159,6 @@ def test_frames_are_stored_once_as_bytes_and_categorical_latents_as_indices():
     assert v3["z"] == Column((32,), torch.uint8)
 
 
-def test_the_memory_limit_includes_those_of_enclosing_cgroups(tmp_path):
-    (tmp_path / "job/step").mkdir(parents=True)
-    (tmp_path / "job/memory.max").write_text("12345\n")
-    (tmp_path / "job/step/memory.max").write_text("max\n")
-    (tmp_path / "self").write_text("0::/job/step\n")
-    assert budget.memory_limit(tmp_path, tmp_path / "self") == 12345
-
-
 def test_disk_storage_holds_rows_and_leaves_no_file(tmp_path):
     memory = budget.reserve_on_disk(tmp_path, block_bytes(LAYOUT, (3, 10)))
     buffer = ReplayBuffer(Storage(LAYOUT, 3, 10, memory), 4)

@@ -16,7 +16,6 @@ from urllib.parse import quote
 import platformdirs
 
 from dreamer.errors import DreamerError, explain
-from dreamer.runs.files import write_durably
 from dreamer.settings.config import Config
 from dreamer.settings.imports import PASSED, Passed, named_code, replace_code
 from dreamer.settings.references import Denied, Granted, Withheld, private_places, references_as
@@ -27,14 +26,6 @@ log = logging.getLogger(__name__)
 EVERYTHING = ("env", "model", "learner")
 SERVERS = ("collector.address", "wandb.project", "wandb.entity")
 PATHS = ("data.path", "init_from")
-
-
-def keep_code(config: Config, run_dir: Path) -> None:
-    """For a run that is about to train."""
-    for name, pickled in pickles(config).items():
-        (run_dir / "code").mkdir(exist_ok=True)
-        write_durably(run_dir / "code" / name, pickled)
-    note_trust(config)
 
 
 def pickles(config: Config) -> dict[str, bytes]:
@@ -158,7 +149,7 @@ def _mark(key: str, value: Any, settings: Mapping[str, Any]) -> Path:
 def _recipient(settings: Mapping[str, Any]) -> str:
     """A variable is trusted only to the task that had it, as another argument may say where to."""
     env = unpack(settings["env"])
-    return repr([env.get(key) for key in ("id", "factory", "domain", "task", "wrappers", "kwargs")])
+    return repr([env.get(key) for key in ("id", "factory", "domain", "task", "kwargs")])
 
 
 def _outward(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
