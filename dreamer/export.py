@@ -21,6 +21,8 @@ from dreamer.runs.checkpoints import Choice, load_for_use
 from dreamer.settings.declaration import setting
 from dreamer.spaces import FAR, Field, Spaces
 
+log = logging.getLogger("dreamer.export")
+
 TIMED_STEPS = 200
 OPSET, IR_VERSION = 20, 9  # The newest that onnxruntime 1.17 takes.
 
@@ -142,8 +144,9 @@ def export_onnx(
     assert program is not None
     program.model.ir_version = IR_VERSION
     program.model.metadata_props.update(
-        {"dreamer_format": "1", "action_repeat": str(action_repeat)}
+        {"dreamer_format": "1", "action_repeat": str(spaces.calls_per_action(action_repeat))}
     )
+    program.model.doc_string = spaces.caveat
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     return program.model_proto.SerializeToString(), {
@@ -168,6 +171,8 @@ def main() -> None:
         session.run(None, inputs)
         seconds.append(time.perf_counter() - start)
     write_output(out, model)
+    if checkpoint.spaces.caveat:
+        log.warning("%s", checkpoint.spaces.caveat)
     for direction, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
             print(f"{direction:<8}{port.name} {port.type} {port.shape}")

@@ -14,9 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 UNBOUNDED = 1e9  # As a bound. dm_control's lqr writes 1e10 for "no bound".
-FAR = (
-    1e30  # What `vector` holds for an infinite value, such as the range of a ray that hit nothing.
-)
+FAR = 1e30  # What `vector` holds for an infinite value, as of a ray that hit nothing.
 
 Kind = Literal["vector", "category", "image", "excluded"]
 READ_KINDS: tuple[Kind, ...] = ("vector", "category", "image")
@@ -93,9 +91,10 @@ class Spaces:
     actions: tuple[Field, ...]
     action_tuples: tuple[KeyPath, ...] = ()  # Where the action nests in a tuple, not in a dict.
     masked: bool = False  # Whether the environment says which of `action_classes` are legal.
-    mask_keys: tuple[
-        str, ...
-    ] = ()  # The observations that say so, if it does not come beside them.
+    # The observations that say so, if it does not come beside them.
+    mask_keys: tuple[str, ...] = ()
+    bypassed: tuple[str, ...] = ()  # The normalising wrappers that are switched off, by name.
+    frameskip: int = 1  # Frames in one call of the environment's `step`, as in ALE/Pong-v5.
 
     def observed(self, kind: Kind) -> list[Field]:
         return [field for field in self.observations if field.kind == kind]
@@ -143,6 +142,24 @@ class Spaces:
     def mask_fields(self) -> list[Field]:
         return [field for field in self.observations if field.name() in self.mask_keys]
 
+    @property
+    def caveat(self) -> str | None:
+        """What whoever gives observations to the trained agent has to know."""
+        if "NormalizeObservation" not in self.bypassed:
+            return None
+        return (
+            "The agent learnt with NormalizeObservation switched off, and standardises for itself. "
+            "Give it observations without that wrapper or any clipping after it, as from "
+            "dreamer.load_policy(run_dir).adapt(env)."
+        )
+
+    def calls_per_action(self, action_repeat: int) -> int:
+        """Of the environment's own `step`, to hold an action for `action_repeat` frames."""
+        return math.ceil(action_repeat / self.frameskip)
+
+    def frames_per_action(self, action_repeat: int) -> int:
+        return self.calls_per_action(action_repeat) * self.frameskip
+
     def with_mask(self, masked: bool) -> Spaces:
         return dataclasses.replace(self, masked=masked, mask_keys=self.mask_keys if masked else ())
 
@@ -168,4 +185,6 @@ class Spaces:
             tuple(map(tuple, data["action_tuples"])),
             data["masked"],
             tuple(data["mask_keys"]),
+            tuple(data["bypassed"]),
+            data["frameskip"],
         )

@@ -6,6 +6,7 @@ that has rendered through Mesa.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
 from dreamer.runs.compatibility import check_tensors
 from dreamer.spaces import Spaces
 
+log = logging.getLogger(__name__)
+
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 
@@ -33,6 +36,8 @@ def load_policy(
     `trust` lets a run that someone else made run the code of an encoder that it names.
     """
     saved = load_for_use(run_dir, checkpoint, trust)
+    if saved.spaces.caveat:
+        log.warning("%s", saved.spaces.caveat)
     return Policy(load_controller(saved), saved.spaces, saved.config.env.action_repeat)
 
 
@@ -59,11 +64,11 @@ class Policy:
 
     It maps observations to actions, both in the environment's own types and units.
     It is recurrent: call `reset` at the start of each episode. It was trained to hold each action
-    for `action_repeat` simulator steps.
+    for `action_repeat` calls of the environment's `step`.
     """
 
     def __init__(self, controller: Controller, spaces: Spaces, action_repeat: int) -> None:
-        self.action_repeat = action_repeat
+        self.action_repeat = spaces.calls_per_action(action_repeat)
         self._controller, self._codec = controller, Codec(spaces)
         self._first_field = next(field for field in spaces.observations if field.kind != "excluded")
         self._acting: Acting | None = None
@@ -72,6 +77,14 @@ class Policy:
     def load(run_dir: str | Path) -> Policy:
         """The same as `load_policy`."""
         return load_policy(run_dir)
+
+    def adapt(self, env: Any) -> Any:
+        """Switch off the normalising wrappers of a Gymnasium `env` as training did. Returns it."""
+        from dreamer.envs.normalizers import OBSERVATIONS, REWARDS, bypass_normalizers
+
+        if bypassed := self._codec.spaces.bypassed:
+            bypass_normalizers(env, [k for k in (OBSERVATIONS, REWARDS) if k.name in bypassed])
+        return env
 
     def reset(self, mask: Any = None) -> None:
         """Forget the past: all of it, or that of the batch entries where `mask` is true."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ from dreamer.runs.checkpoints import Choice, load_for_use
 from dreamer.settings.config import Config
 from dreamer.spaces import Field, KeyPath, Spaces
 
+log = logging.getLogger(__name__)
+
 
 def load_world_model(
     run_dir: str | Path, checkpoint: Choice = "latest", *, trust: bool = False
@@ -28,6 +31,8 @@ def load_world_model(
     """A run's world model, on the CPU. The arguments are those of `load_policy`."""
     saved = load_for_use(run_dir, checkpoint, trust)
     config, spaces = saved.config, saved.spaces
+    if spaces.caveat:
+        log.warning("%s", spaces.caveat)
     world = restored(lambda: WorldModel(config.model, spaces), saved.tensors(), "agent.world.")
     return LoadedWorldModel(world, spaces, config)
 
@@ -44,12 +49,12 @@ class LoadedWorldModel:
     """Dreamer's world model (Hafner et al., 2020, "Dream to Control"), in the environment's terms.
 
     A sequence is a list of steps, or the environment's structure with arrays [steps, ...]. Arrays
-    [steps, N, ...] are a batch. A step lasts `action_repeat` simulator steps. Every state is the
+    [steps, N, ...] are a batch. A step lasts `action_repeat` calls of `step`. Every state is the
     likeliest one, so the same question gets the same answer.
     """
 
     def __init__(self, world: WorldModel, spaces: Spaces, config: Config) -> None:
-        self.action_repeat = config.env.action_repeat
+        self.action_repeat = spaces.calls_per_action(config.env.action_repeat)
         self._world, self._spaces, self._codec = world, spaces, Codec(spaces)
         self._observed = [field for field in spaces.observations if field.kind != "excluded"]
         self._discount = max(config.learner.discount, 1e-6)

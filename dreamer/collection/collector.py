@@ -62,6 +62,7 @@ class Collector:
     ) -> None:
         self._config, self._spaces, self._entropy, self._traces = config, spaces, entropy, traces
         self._settings, self.workers = config.collector, workers
+        self.frames_per_step = spaces.frames_per_action(config.env.action_repeat)
         shares = np.array_split(np.arange(self._settings.envs), self._settings.worker_count)
         self._statuses = [
             WorkerStatus(int(streams[0]), len(streams)) for streams in shares if config.frames

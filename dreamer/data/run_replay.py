@@ -41,7 +41,13 @@ class RunReplay:
         theirs, count = self._checkpoint.config.env, 0
         with blaming(self._path):
             _check_same_rows(self._checkpoint.spaces, spaces)
-            check_repeat(theirs.action_repeat, repeat)
+            if theirs.keep_normalizers and spaces.bypassed:
+                raise Misfit(
+                    f"it was collected with {' and '.join(spaces.bypassed)} left on, so its rows "
+                    "are in units that no instance has any more. Collect them again."
+                )
+            calls = self._checkpoint.spaces.calls_per_action(theirs.action_repeat)
+            check_repeat(calls * spaces.frameskip, repeat, spaces)
             for entry in self._entries:
                 count += self._copy(entry, {key: column[count:] for key, column in rows.items()})
         return count

@@ -39,8 +39,8 @@ def blaming(origin: str | Path) -> Iterator[None]:
         raise DreamerError(f"{origin}: {misfit}") from None
 
 
-def check_repeat(logged: int, wanted: int) -> None:
-    if logged != wanted:
+def check_repeat(logged: int, wanted: int, spaces: Spaces) -> None:
+    if spaces.calls_per_action(logged) != spaces.calls_per_action(wanted):
         raise Misfit(
             f"its 'action_repeat' is {logged}, and this run's is {wanted}. "
             f"Set env.action_repeat={logged}, or leave these episodes out."
@@ -61,7 +61,7 @@ def read_episodes(
         with blaming(origin):
             if count + size > len(rows["reward"]):
                 raise Misfit("it has more steps than were counted. Wait until it is all written.")
-            check_repeat(episodes.action_repeat or repeat, repeat)
+            check_repeat(episodes.action_repeat or repeat, repeat, spaces)
             if episodes.action_repeat is None and repeat > 1:
                 _check_duration(int(episodes.lengths.max()), repeat, time_limit)
                 assumed = True

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 DOUBTED_ENDINGS = 10
+ATARI_CLOCK = "episode_frame_number"
 
 
 class Arrival(NamedTuple):
@@ -64,10 +65,15 @@ class Batched:
         self._mask_method = _mask_method(env) if "action_masks" in self._mask_names else None
         self._latest: list[Any] = []
         self._doubts_left = DOUBTED_ENDINGS
+        self._clocks: list[int] = []  # Atari's first two since a reset.
+
+    @property
+    def frameskip(self) -> int:
+        return max(1, self._clocks[-1] - self._clocks[0]) if self._clocks else 1
 
     def reset_all(self) -> list[Any]:
         seed, self.seed = self.seed, None
-        self._ended[:] = False
+        self._ended[:], self._clocks = False, []
         with no_arguments():
             return self._split(*checked_reset(self._env, seed=seed and seed % SEEDS))
 
@@ -98,8 +104,14 @@ class Batched:
         def transition(i: int) -> Transition:
             # Only an ending reads it, and evaluation, which may cut the first copy's episode.
             own = info_of_copy(info or {}, i) if ended[i] or i == 0 else {}
-            flags = bool(ended[i]), bool(terminated[i])
-            return Transition(arrived[i], float(rewards[i]), *flags, 1, own.get("final_info", own))
+            return Transition(
+                arrived[i],
+                float(rewards[i]),
+                is_last=bool(ended[i]),
+                is_terminal=bool(terminated[i]),
+                frames=self.frameskip,
+                info=own.get("final_info", own),
+            )
 
         return [
             Arrival(
@@ -142,6 +154,8 @@ class Batched:
         return result
 
     def _split(self, batch: Any, info: Mapping[str, Any]) -> list[Any]:
+        if len(self._clocks) < 2 and ATARI_CLOCK in (info or {}) and self._config.atari_frames:
+            self._clocks.append(int(info[ATARI_CLOCK][0]))
         observations = list(gymnasium.vector.utils.iterate(self._batch_space, batch))
         name = next((name for name in self._mask_names if name in info), None)
         if name:

@@ -1,11 +1,13 @@
 """Three benchmarks of games as Gymnasium environments, each under its published protocol."""
 
+import re
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from dreamer.errors import DreamerError, import_extra, suggest
+from dreamer.settings.config import EnvConfig
 
 MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 VIDEO_SIZE = 256
@@ -18,7 +20,13 @@ class Atari(gymnasium.Wrapper):
     at most 30 minutes that go on after a lost life. `kwargs` go to ale-py.
     """
 
-    def __init__(self, game: str, idle_frames: int = 30, **kwargs: Any) -> None:
+    def __init__(self, config: EnvConfig, idle_frames: int = 30, **kwargs: Any) -> None:
+        game, repeat = str(config.task), config.action_repeat
+        if config.atari_frames and kwargs.get("frameskip", 1) not in (1, repeat):
+            raise DreamerError(
+                f"env=atari skips frames by env.action_repeat, which is {repeat}. Set that in "
+                "place of env.kwargs.frameskip."
+            )
         ale = import_extra("ale_py", "atari")
         _check_game(game, "atari", import_extra("ale_py.roms", "atari").get_all_rom_ids())
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or each instance prints a banner.
@@ -26,11 +34,12 @@ class Atari(gymnasium.Wrapper):
         settings = protocol | kwargs | {"frameskip": 1, "render_mode": "rgb_array"}
         super().__init__(import_extra("ale_py.env", "atari").AtariEnv(game, **settings))
         self.metadata = {"render_fps": 60}
-        self._idle_frames = idle_frames
+        self._idle_frames, self._exact = idle_frames, config.atari_frames
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._frame, info = self.env.reset(seed=seed)
         observation = self._frame
+        self._screens = [self._screen()] * 2
         for _ in range(self.np_random.integers(self._idle_frames + 1)):
             observation, *_, info = self.step(0)
         return observation, info
@@ -38,14 +47,23 @@ class Atari(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         previous = self._frame
         self._frame, *rest = self.env.step(action)
+        self._screens = [self._screens[1], self._screen()]
+        if self._frame.ndim == 1 and self._exact:  # The console's memory is no picture.
+            return self._frame, *rest
         return np.maximum(previous, self._frame), *rest  # Some sprites show in every other frame.
+
+    def render(self) -> np.ndarray:
+        return np.maximum(*self._screens) if self._exact else self._screens[1]
+
+    def _screen(self) -> Any:
+        return self._frame if self._frame.ndim == 3 else self.env.render()
 
 
 class MinAtar(gymnasium.Wrapper):
     """MinAtar (Young and Tian, 2019), version 1: sticky actions, and a game's own action set."""
 
-    def __init__(self, game: str, **kwargs: Any) -> None:
-        _check_game(game, "minatar", MINATAR_GAMES)
+    def __init__(self, config: EnvConfig, **kwargs: Any) -> None:
+        _check_game(game := str(config.task), "minatar", MINATAR_GAMES)
         settings = {"use_minimal_action_set": True} | kwargs | {"render_mode": "rgb_array"}
         super().__init__(import_extra("minatar.gym", "minatar").BaseEnv(game, **settings))
         self.metadata = {"render_fps": 10}
@@ -60,7 +78,7 @@ class Crafter(gymnasium.Env):
 
     render_mode = "rgb_array"
 
-    def __init__(self, task: None = None, **kwargs: Any) -> None:
+    def __init__(self, config: EnvConfig, **kwargs: Any) -> None:
         self._make, self._kwargs = import_extra("crafter", "crafter").Env, kwargs
         self._game = self._make(**kwargs)
         shape = self._game.observation_space.shape
@@ -80,6 +98,24 @@ class Crafter(gymnasium.Env):
 
     def render(self) -> np.ndarray:
         return self._game.render((VIDEO_SIZE, VIDEO_SIZE))
+
+
+def atari_advice(env_id: str) -> str:
+    """For an id that Gymnasium does not know, if it is one of ale-py's."""
+    found = re.fullmatch(r"(ALE/)?([A-Za-z0-9]+?)(NoFrameskip|Deterministic)?(-ram)?-v\d", env_id)
+    if not found:
+        return ""
+    game = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", found[2]).lower()
+    if not (found[1] or found[3] or game in _installed_games()):
+        return ""
+    return f" For Atari, use env=atari env.task={game}, or else env.id=ale_py:{env_id}."
+
+
+def _installed_games() -> list[str]:
+    try:
+        return import_extra("ale_py.roms", "atari").get_all_rom_ids()
+    except DreamerError:
+        return []
 
 
 def _check_game(game: str, suite: str, games: Any) -> None:

@@ -1,5 +1,6 @@
 """Any single Gymnasium environment."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,10 @@ class Gymnasium:
         self.seed: int | None = seed  # Of the next reset.
         self.seconds_per_step = config.action_repeat / frame_rate(env)
         self.time_limit = getattr(env.spec, "max_episode_steps", None)
+        # One call of Atari's `step` may be several frames. Any other's is one.
+        ale = getattr(env.unwrapped, "ale", None) if config.atari_frames else None
+        self._clock = getattr(ale, "getFrameNumber", itertools.count().__next__)
+        self.frameskip = 1  # In the latest call.
         pixels = config.obs == "pixels"
         if pixels or getattr(env, "observation_space", None) is None:
             self._reset(seed)  # Some learn their spaces from the simulator.
@@ -51,10 +56,12 @@ class Gymnasium:
     def step(self, action: Any) -> Transition:
         total, frames = 0.0, 0
         while True:
+            started = self._clock()
             observation, reward, terminated, truncated, info = checked_step(self._env, action)
             reward, terminated, truncated = self._numbers(reward, terminated, truncated)
-            total, frames, is_last = total + reward, frames + 1, bool(terminated or truncated)
-            if frames == self._config.action_repeat or is_last:
+            self.frameskip, is_last = max(1, self._clock() - started), bool(terminated or truncated)
+            total, frames = total + reward, frames + self.frameskip
+            if frames >= self._config.action_repeat or is_last:
                 observation = self._observe(observation, None if is_last else info or {})
                 return Transition(observation, total, is_last, bool(terminated), frames, info)
             del observation  # Or a `Deferred` one would have to be drawn.

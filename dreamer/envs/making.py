@@ -14,7 +14,7 @@ import gymnasium
 
 from dreamer.envs.dm_adapter import FromDmEnv
 from dreamer.envs.dmc import load_task
-from dreamer.envs.games import GAMES
+from dreamer.envs.games import GAMES, atari_advice
 from dreamer.envs.gl_contexts import mend_gl_contexts
 from dreamer.envs.lifetime import close_all
 from dreamer.envs.mistakes import describe, users_frame
@@ -58,7 +58,7 @@ def _wrapped(config: EnvConfig, seed: int, renders: bool, copies: int) -> Any:
     if config.suite == "dmc":
         env = load_task(config, seed, renders)
     elif config.suite != "gym":
-        env = _explained(config, GAMES[config.suite], config.task, **config.kwargs)
+        env = _explained(config, GAMES[config.suite], config, **config.kwargs)
     else:
         if renders or config.kwargs.get("render_mode") not in (None, "human"):
             with suppress(NoRenderer):  # Left to itself, MuJoCo opens a window. Others need no GL.
@@ -188,6 +188,9 @@ def _explained(config: EnvConfig, construct: Any, /, *arguments: Any, **kwargs: 
             f"{start}: it exited ({describe(error)}) If it needs a command line, note that it is "
             "given an empty one; take its options from env.kwargs instead."
         ) from None
+    except gymnasium.error.UnregisteredEnv as error:
+        advice = atari_advice(str(config.id))
+        raise DreamerError(f"{start}: {' '.join(str(error).split())}{advice}") from None
     except gymnasium.error.Error as error:
         extra = "mujoco" if "mujoco" in str(error).lower() else None
         fix = f" Or run pip install '.[{extra}]' in the dreamer checkout." if extra else ""

@@ -28,6 +28,7 @@ ADVICE = {
         "If it renders for itself, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
     ),
     r"No module named 'imageio'": "Run pip install '.[mujoco]' in the dreamer checkout.",
+    r"No module named 'ale_py'": "Run pip install '.[atari]' in the dreamer checkout.",
     r"ModuleNotFoundError": "Install that module, or add its folder to PYTHONPATH.",
 }
 _OURS = Path(__file__).parents[1]

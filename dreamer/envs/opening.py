@@ -27,6 +27,7 @@ def make_environment(
     from dreamer.envs.gym import Gymnasium
     from dreamer.envs.layers import part_recorders
     from dreamer.envs.making import is_batched, make
+    from dreamer.envs.normalizers import settle_normalizers
 
     env = make(config, seed, video or config.obs != "state", copies)
     if isinstance(env.unwrapped, FromDmEnv):  # Any pixels are among its observations already.
@@ -38,7 +39,10 @@ def make_environment(
                 "picture in it, and leave env.obs=state."
             )
         part_recorders(env, trial)
-        return (Batched if is_batched(env) else Gymnasium)(env, config, seed)
+        bypassed = settle_normalizers(env, config, trial)
+        opened = (Batched if is_batched(env) else Gymnasium)(env, config, seed)
+        opened.spaces = dataclasses.replace(opened.spaces, bypassed=bypassed)
+        return opened
     except BaseException:
         close_all([env], config.close_timeout)
         raise

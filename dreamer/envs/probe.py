@@ -16,7 +16,7 @@ from dreamer.envs.lifetime import close_all, closed_after, dismiss, dismissible,
 from dreamer.envs.mistakes import describe
 from dreamer.envs.opening import make_environment
 from dreamer.envs.pictures import Picture
-from dreamer.envs.protocol import Environment
+from dreamer.envs.protocol import Environment, Transition
 from dreamer.envs.rendering import find_renderer, select_backend
 from dreamer.envs.sharing import Sharing, find_sharing
 from dreamer.errors import DreamerError
@@ -75,8 +75,8 @@ def describe_task(config: EnvConfig, spaces: Spaces) -> str:
     """A line for people. `env.obs` does not tell what is seen: a declared space may hold images."""
     kinds = {field.kind for field in spaces.observations if field not in spaces.mask_fields}
     senses = ["state"] * bool(kinds & {"vector", "category"}) + ["pixels"] * ("image" in kinds)
-    seen = " and ".join(senses) or "state"
-    return f"{config.name} from {seen}, action repeat {config.action_repeat}"
+    seen, repeat = " and ".join(senses) or "state", spaces.frames_per_action(config.action_repeat)
+    return f"{config.name} from {seen}, action repeat {repeat}"
 
 
 def describe_instances(probe: Probe) -> str | None:
@@ -125,6 +125,11 @@ def _try(send: Send, config: EnvConfig, seed: int, hands_off: bool) -> None:
         if batch == ASKED_COPIES and "num_envs" not in config.kwargs:
             batch = 0
         spaces, warnings, seen = _first_look(env, config, hands_off)
+        warnings += [
+            f"{name} is switched off, with any clipping after it, since its statistics would "
+            "differ in every instance. The agent takes the values as they are beneath it."
+            for name in spaces.bypassed
+        ]
         if hands_off or config.instances != "auto":
             sharing = Sharing("one" if config.instances == "auto" else config.instances)
         elif config.suite != "gym" and not config.wrappers:
@@ -176,9 +181,20 @@ def _first_look(
         step = env.step(codec.random_action(observation, np.random.default_rng(0), reach=0))
         if not step.is_last:  # The last observation may be missing, or broken by a crash.
             seen.append(_check(codec, step.observation))
+            spaces = dataclasses.replace(spaces, frameskip=_frameskip(env, step, config))
         if isinstance(step.observation, WithMask) and not warnings:
             spaces = spaces.with_mask(True)
     return spaces, warnings, seen
+
+
+def _frameskip(env: Environment, step: Transition, config: EnvConfig) -> int:
+    frameskip = getattr(env, "frameskip", 1)
+    if config.action_repeat not in (1, step.frames):
+        raise DreamerError(
+            f"{config.name} skips {frameskip} frames by itself, so it cannot hold an action for "
+            f"env.action_repeat={config.action_repeat}. Drop that, or set env.kwargs.frameskip=1."
+        )
+    return frameskip
 
 
 def _sample(env: Environment, spaces: Spaces, seen: list[Any]) -> None:

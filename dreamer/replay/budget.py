@@ -57,7 +57,7 @@ def in_memory(layout: Layout, shape: tuple[int, int]) -> Storage:
 def plan_replay(config: Config, spaces: Spaces, ranks: int, stored_per_stream: int) -> ReplayPlan:
     """Streams share `replay.capacity` evenly, but are no longer than the run could make them."""
     collector, capacity = config.collector, config.replay.capacity
-    steps = math.ceil(config.frames / config.env.action_repeat)
+    steps = math.ceil(config.frames / spaces.frames_per_action(config.env.action_repeat))
     # At the most, one worker collects everything, in episodes of one step and so of two rows.
     most = 2 * steps // (collector.envs // collector.worker_count)
     most += 4 * collector.rollout_length + config.learner.window

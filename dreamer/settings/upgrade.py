@@ -73,6 +73,8 @@ ADDED_STATE: dict[str, Any] = {
     "spaces.action_tuples": [],
     "spaces.masked": False,
     "spaces.mask_keys": [],
+    "spaces.bypassed": [],
+    "spaces.frameskip": 1,
 }
 ADDED_TENSORS = {"agent.log_alpha": 0.0}  # Scalars.
 # How a tensor's name began, and how it begins now. An old beginning must never be used again.

@@ -129,15 +129,16 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Call
         )
     supervisor, phases = Supervisor(ranks, launch.stop, updates, monitor, snapshots, reports), []
     if plan.logged:
-        phases.append(_take_in_logs(config, plan.logged, supervisor, limiter))
+        phases.append(_take_in_logs(plan, plan.logged, supervisor, limiter))
     if collector:
         phases.append(Loop(config, supervisor, collector, replay, limiter))
     return functools.partial(supervisor.run, phases)
 
 
 def _take_in_logs(
-    config: Config, logged: LoggedRows, supervisor: Supervisor, limiter: Limiter
+    plan: Plan, logged: LoggedRows, supervisor: Supervisor, limiter: Limiter
 ) -> Phase:
+    config = plan.config
     supervisor.snapshots.include("logged", logged, logged.saved_as)
     if logged.saved_as is None:
         with supervisor.stop.interruptible():
@@ -146,8 +147,8 @@ def _take_in_logs(
         reports.measures.append(HeldOut(logged).errors)
         if not config.frames:
             reports.dreamt_from = logged.storage
-    later_updates = config.frames / config.env.action_repeat * limiter.updates_per_step
-    return functools.partial(pretrain, config, supervisor, later_updates)
+    steps = config.frames / plan.spaces.frames_per_action(config.env.action_repeat)
+    return functools.partial(pretrain, config, supervisor, steps * limiter.updates_per_step)
 
 
 def _restore(learner: Learner, checkpoint: Checkpoint) -> None:

@@ -42,7 +42,7 @@ class Loop:
                 return False
             frames_left = self.config.frames - self.monitor.counters.frames
             if self._may_update():
-                steps_left = frames_left / self.config.env.action_repeat
+                steps_left = frames_left / self.collector.frames_per_step
                 self.updates.make(self.limiter.owed + steps_left * self.limiter.updates_per_step)
                 self.limiter.updated()
             elif frames_left <= 0 and not self._collecting:
@@ -59,7 +59,7 @@ class Loop:
         )
         while self.collector.has_free_slot():
             under_way = self.collector.steps_under_way * self.ranks.count
-            frames = counters.frames + under_way * config.env.action_repeat
+            frames = counters.frames + under_way * self.collector.frames_per_step
             # After a loss of replay, updates may be owed that only new rows make possible.
             wanted = self.limiter.may_collect(under_way) or not self._can_sample
             if frames >= config.frames or not wanted:

@@ -1,12 +1,16 @@
 import json
 
+import gymnasium
 import numpy as np
 import pytest
-from support import command, require_gl, small_config, train_here
+from support import command, probed, require_gl, small_config, train_here
 
+from dreamer import Policy, load_policy
+from dreamer.data.run_replay import RunReplay
 from dreamer.envs.opening import make_environment
 from dreamer.errors import DreamerError
 
+PONG = ("env=gym", "env.id=ale_py:ALE/Pong-v5")
 SHORT = ("collector=inline", "collector.envs=1", "eval.episodes=1", "eval.max_steps=5")
 
 
@@ -27,9 +31,20 @@ def test_a_preset_trains(preset, module, repeat, loss, tmp_path):
     assert rows[-2][f"loss/{loss}"] > 0
 
 
-def test_atari_follows_the_100k_protocol():
+@pytest.mark.parametrize(
+    ("overrides", "pooled"),
+    [
+        ([], 2),
+        (["env.kwargs.frameskip=4"], 2),
+        (["env.obs=pixels"], 2),
+        (["env.obs=pixels", "env.kwargs.obs_type=ram"], 2),
+        (["env.obs=pixels", "env.atari_frames=false"], 1),
+    ],
+)
+def test_atari_follows_the_100k_protocol(overrides, pooled):
     ale = pytest.importorskip("ale_py.env")
-    config = small_config("env=atari", "env.task=Boxing", "env.kwargs.idle_frames=0").env
+    boxing = ("env=atari", "env.task=Boxing", "env.kwargs.idle_frames=0")
+    config = small_config(*boxing, *overrides).env
     ours, bare = (
         make_environment(config, 0),
         ale.AtariEnv("boxing", frameskip=1, repeat_action_probability=0),
@@ -37,9 +52,70 @@ def test_atari_follows_the_100k_protocol():
     ours.reset(), bare.reset(seed=0)
     for action in np.random.default_rng(0).integers(18, size=20):
         frames = [bare.step(action)[0] for _ in range(4)]
-        assert (ours.step(action).observation == np.maximum(*frames[2:])).all()
-    with pytest.raises(DreamerError, match="Did you mean 'breakout'"):
-        make_environment(small_config("env=atari", "env.task=brekout").env, 0)
+        assert (ours.step(action).observation == np.max(frames[-pooled:], 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "counted", "emulated"),
+    [
+        ([], 4, 4),
+        (["env.action_repeat=4"], 4, 4),
+        (["env.action_repeat=8"], 8, 8),
+        (["env.action_repeat=3", "env.kwargs.frameskip=1"], 3, 3),
+        (["env.action_repeat=4", "env.wrappers=[wrapped_envs:two_frames]"], 8, 8),
+        (["env.wrappers=[wrapped_envs:Silent]"], 4, 4),
+        (["env.action_repeat=4", "env.atari_frames=false"], 4, 16),
+    ],
+)
+def test_an_atari_id_counts_and_repeats_the_emulators_frames(overrides, counted, emulated):
+    pytest.importorskip("ale_py")
+    env = make_environment(small_config(*PONG, *overrides).env, 0)
+    for _ in range(2):
+        env.reset()
+        assert [env.step(0).frames for _ in range(3)] == [counted] * 3
+        assert env.unwrapped.ale.getEpisodeFrameNumber() == 3 * emulated
+
+
+def test_a_batch_of_atari_counts_the_emulators_frames():
+    pytest.importorskip("ale_py")
+    env = make_environment(small_config(*PONG, "env.batched=true").env, 0, copies=2)
+    env.reset_all()
+    assert [step.frames for step, _ in env.step_all(np.zeros(2, int))] == [4, 4]
+
+
+def test_a_run_of_an_atari_id_keeps_to_its_frames_and_serves_as_data(tmp_path):
+    pytest.importorskip("ale_py")
+    task = (*PONG, "env.kwargs.obs_type=ram", "env.instances=many")
+    rows = train_here(tmp_path, *task, *SHORT, "frames=64", "train_ratio=0")
+    assert (rows[-1]["frames"], rows[-1]["steps"]) == (92, 23)  # Three rollouts, less a reset.
+    assert load_policy(tmp_path).action_repeat == 1
+    spaces = probed(*task, "env.action_repeat=8").spaces
+    assert Policy(None, spaces, 8).action_repeat == 2
+    logs, rows = RunReplay(tmp_path), {"is_first": np.zeros(24, bool), "reward": np.zeros(24)}
+    assert logs.read(spaces, 4, None, rows) == 24
+    with pytest.raises(DreamerError, match=r"Set env\.action_repeat=4"):
+        logs.read(spaces, 8, None, rows)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["env=atari", "env.task=brekout"], "Did you mean 'breakout'"),
+        (["env=atari", "env.kwargs.frameskip=2"], "by env.action_repeat, which is 4"),
+        ([*PONG, "env.action_repeat=6"], "skips 4 frames by itself"),
+        (["env=gym", "env.id=ALE/MsPacman-v5"], "env=atari env.task=ms_pacman"),
+        (["env=gym", "env.id=PongNoFrameskip-v4"], "env=atari env.task=pong"),
+        (["env=gym", "env.id=Breakout-v4"], "env=atari env.task=breakout"),
+        (["env=gym", "env.id=Pendulun-v1"], "^(?!.*atari)"),
+    ],
+)
+def test_a_mistake_about_atari_names_its_fix(overrides, message, monkeypatch):
+    pytest.importorskip("ale_py")
+    for name, spec in list(gymnasium.registry.items()):  # As before ale_py was imported.
+        if "ale_py" in str(spec.entry_point) and PONG[1] not in overrides:
+            monkeypatch.delitem(gymnasium.registry, name)
+    with pytest.raises(DreamerError, match=message):
+        probed(*overrides)
 
 
 def test_a_mujoco_task_of_gymnasium_is_filmed_without_a_display(tmp_path):
