@@ -21,8 +21,6 @@ from dreamer.system.devices import Placement
 from dreamer.system.profiling import span
 from dreamer.system.snapshot import Snapshot
 
-AVERAGED_SHARE = 0.1  # Of the updates so far, the most that the average looks back over.
-
 
 class Update(NamedTuple):
     latents: dict[str, Tensor]  # [B, T, ...]
@@ -67,9 +65,9 @@ class Learner:
         self.execute_with(Plain())
 
     def execute_with(self, execution: Execution) -> None:
-        agent, standardise = self.agent, self.model.vector.standardise
+        agent = self.agent
         guarded = Guarded(execution, {"agent": agent})
-        self._objective = Objective(agent, self.config, standardise, self.ranks.gather, guarded)
+        self._objective = Objective(agent, self.config, self.ranks.gather, guarded)
         self._execution, self.guard, self._built_for = execution, guarded.guard, self._structure()
         self._critics = (list(agent.slow_critic.parameters()), list(agent.critic.parameters()))
         self._differentiate = execution.differentiation(list(self.optimisers.values()))
@@ -208,7 +206,8 @@ class Learner:
 
     def _follow_with_average(self, finite: Tensor) -> None:
         if self.average is not None:
-            updates = 1 + AVERAGED_SHARE * (self.optimisers["actor"].steps - 1).clamp(min=0)
+            earlier = (self.optimisers["actor"].steps - 1).clamp(min=0)
+            updates = 1 + self.config.average_share * earlier
             rate = (1 / updates).clamp(min=self.config.average_rate) * finite
             live = self.weights()
             blend = self.average.lerp(live, rate)  # NaN where a user's buffer is infinite.

@@ -46,12 +46,7 @@ class Objective:
     """Changes nothing: the learner decides whether an outcome is applied."""
 
     def __init__(
-        self,
-        agent: Agent,
-        config: LearnerConfig,
-        standardise: bool,
-        gather: Gather,
-        execution: Execution,
+        self, agent: Agent, config: LearnerConfig, gather: Gather, execution: Execution
     ) -> None:
         self.agent, self.config, self.gather = agent, config, gather
         self.through_dynamics = config.actor_gradient == "dynamics" and agent.actor.continuous > 0

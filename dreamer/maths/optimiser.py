@@ -36,7 +36,7 @@ class Optimiser:
             self.parameters[0].new_zeros(size) for _ in range(4)
         )
         self.steps = self.gradient.new_zeros(())
-        self.lr_scale = self.gradient.new_ones(())  # Scales `lr`. A tensor, for captured updates.
+        self.lr_scale = self.gradient.new_ones(())  # A tensor, for captured updates.
         self.gradients, self._changes = self._views(self.gradient), self._views(self._change)
         self._matrices = [each.flatten(1) for each in self._changes if self.orthogonalises(each)]
 

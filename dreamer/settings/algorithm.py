@@ -217,6 +217,7 @@ class LearnerConfig:
     scale_returns: bool = setting(True, "divide advantages by the running spread of returns")
     slow_critic_rate: Fraction = setting(0.1, "how fast the slow critic follows; 0 for none")
     average_rate: Fraction = setting(0.01, "how fast the evaluated weights follow; 0 for at once")
+    average_share: Fraction = setting(0.1, "of all updates, the most that this average spans")
     rewards: RewardWeights = section()
     weights: LossWeights = section()
     optimiser: OptimiserConfig = section()

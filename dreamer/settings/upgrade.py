@@ -51,6 +51,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.vector_limit": None,
     "learner.expectile": 0.5,
     "learner.average_rate": 0.0,
+    "learner.average_share": 0.1,
     "learner.choice_entropy": 0.4,
     "learner.log_alpha_rate": 0.01,
     "learner.log_alpha_min": -6.0,
