@@ -136,11 +136,49 @@ def test_runs_that_start_together_share_one_build_and_another_cpu_gets_its_own(
     assert build.built_library() != first
 
 
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """Counts them. The launcher takes a compiler first, as ccache does, and builds only once."""
+    launcher = tmp_path / "launcher"
+    launcher.write_text(
+        f'''#!/bin/bash
+        [ "$1" = c++ ] || exit 1
+        [[ "$*" = *-shared* ]] || exec "$@"
+        echo >>"{tmp_path}/builds"
+        [ -e "{tmp_path}/built" ] || "${{@:1:$#-1}}" "{tmp_path}/built"
+        cp "{tmp_path}/built" "${{@: -1}}"
+        '''
+    )
+    launcher.chmod(0o755)
+    monkeypatch.setenv("CXX", f"{launcher} c++ -O0")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return lambda: len((tmp_path / "builds").read_text())
+
+
+def test_a_cached_library_that_is_damaged_or_not_our_own_is_built_again(builds, tmp_path):
+    path = build.built_library()
+    whole = path.read_bytes()
+    faults = [
+        lambda: os.truncate(path, len(whole) // 2),
+        lambda: os.truncate(path, 0),
+        lambda: path.write_bytes(whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]),
+        lambda: path.chmod(0o777),
+        lambda: (path.unlink(), path.symlink_to(tmp_path / "built")),
+        *[lambda: os.chown(path, 12345, -1)] * (os.geteuid() == 0),
+    ]
+    for count, fault in enumerate(faults, 2):
+        fault()
+        assert (build.built_library(), builds(), path.read_bytes()) == (path, count, whole)
+    assert build.kernels.__wrapped__().lanes() >= 4
+    assert builds() == count
+
+
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
         ("CXX", "/no/compiler", "no C++ compiler"),
         ("CXX", "c++ -Dscratch=1", "error"),
+        ("CXX", "'c++", "quotation"),
         ("XDG_CACHE_HOME", os.devnull, "Not a directory"),
     ],
 )

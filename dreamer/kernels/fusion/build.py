@@ -7,8 +7,11 @@ import os
 import platform
 import shlex
 import subprocess
+import tempfile
 from functools import cache
 from pathlib import Path
+
+import platformdirs
 
 SOURCES = Path(__file__).with_name("native")
 # No fast-math: NaN and inf must survive, so that an update with one is skipped.
@@ -33,34 +36,49 @@ def build_problem() -> str | None:
     """Why there are no kernels, in one line; None if there are."""
     try:
         kernels()
-    except (BuildError, OSError) as error:
+    except (BuildError, OSError, ValueError) as error:  # The last is for a quote in CXX.
         return str(error)
     return None
 
 
 def built_library() -> Path:
     this_cpu = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    compiler, *options = shlex.split(os.environ.get("CXX") or "c++")
-    command = [compiler, this_cpu, *FLAGS, *options]
+    words = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    # A launcher such as ccache comes first, and the user's options last, where they prevail.
+    split = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
+    command = [*words[:split], this_cpu, *FLAGS, *words[split:]]
     # The predefined macros name the compiler's version and every feature of the CPU that it uses.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
-    key = hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dreamer"
-    path = folder / f"kernels-{key.hexdigest()[:20]}.so"
-    if path.exists():
+    key = _digest(repr((command, sorted(macros.splitlines()), sources)).encode())
+    folder = platformdirs.user_cache_path("dreamer")
+    stem = f"kernels-{os.geteuid()}-{key}"
+    if path := _cached(folder, stem):
         return path
     folder.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("w") as lock:
+    with (folder / f"{stem}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():
-            # Named for the process, as a killed run's compiler may still be writing.
-            unfinished = path.with_suffix(f".{os.getpid()}.partial")
-            _run([*command, "-shared", str(SOURCES / "kernels.cpp"), "-o", str(unfinished)])
-            with unfinished.open("rb") as file:
-                os.fsync(file.fileno())
-            unfinished.replace(path)
-    return path
+        if path := _cached(folder, stem):
+            return path
+        with tempfile.TemporaryDirectory(dir=folder) as private:
+            built = Path(private, "kernels.so")
+            _run([*command, "-shared", str(SOURCES / "kernels.cpp"), "-o", str(built)])
+            built.chmod(0o755)
+            return built.replace(folder / f"{stem}-{_digest(built.read_bytes())}.so")
+
+
+def _cached(folder: Path, stem: str) -> Path | None:
+    """A library that only this user can have written, with the content that its name promises."""
+    for path in folder.glob(f"{stem}-*.so"):
+        status = path.lstat()
+        is_own = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+        if is_own and path.stem == f"{stem}-{_digest(path.read_bytes())}":
+            return path
+    return None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]
 
 
 def _run(command: list[str]) -> str:
