@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from torch import Tensor
 from dreamer.learning.learner import Learner, Update
 from dreamer.learning.objective import Noise
 from dreamer.learning.ranks import Ranks
-from dreamer.maths.optimiser import Optimiser
 from dreamer.system.guard import Guard
 from dreamer.system.snapshot import Snapshot
 
@@ -83,17 +83,13 @@ def captured_update(
     After an edit it gives way to the plain one for good, since ranks can only record together.
     """
     learner.follow_edits()
-    roots = learner.guard.roots | {
-        "learner": learner,
-        "update": learner.update,
-        "step": Optimiser.step,
+    roots = learner.guard.roots | {"learner": learner}
+    watched: dict[str, Any] = {
+        "called": ("update", "step"),
+        # A graph holds a host tensor by value.
+        "watches_content": lambda tensor: tensor.device.type != learner.placement.device.type,
     }
-
-    def is_frozen(tensor: Tensor) -> bool:
-        """A graph holds a host tensor by value."""
-        return tensor.device.type != learner.placement.device.type
-
-    untouched = Snapshot(roots, watches_content=is_frozen)
+    untouched = Snapshot(roots, **watched)
     live = learner.state_dict() | {"skips_in_a_row": learner.skips_in_a_row}
     before = {key: value.clone() for key, value in live.items()}
 
@@ -130,7 +126,7 @@ def captured_update(
 
     try:
         expected, problem = effects(learner.update), None
-        warm = Snapshot(roots, watches_content=is_frozen)
+        warm = Snapshot(roots, **watched)
         try:
             actions, outputs = record(
                 lambda: learner.update(fixed_batch, fixed_noise), learner.ranks
@@ -146,9 +142,7 @@ def captured_update(
         log.warning("Training without a CUDA graph: %s", problem)
         untouched.restore()
         return learner.update
-    guard = Guard(
-        roots, "training goes on without a CUDA graph", math.inf, watches_content=is_frozen
-    )
+    guard = Guard(roots, "training goes on without a CUDA graph", math.inf, **watched)
     guard.step()
     return guard.stepping(lambda: replayed, learner.update)
 

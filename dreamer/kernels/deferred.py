@@ -5,6 +5,7 @@ step, that traffic costs more than the products. Here a step sees a constant wei
 in place of the bias. The taps' gradients are the outputs', from which the weight's follows.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from dreamer.kernels.fused import is_hooked
 from dreamer.models import layers
 from dreamer.models.layers import BlockLinear, Linear, RMSNorm
-from dreamer.models.views import M, class_of, view_of
+from dreamer.models.views import M, class_of, overriding, view_of
 from dreamer.settings.algorithm import GROUPS
 
 
@@ -36,7 +37,7 @@ class Deferred(nn.Module):
 
 
 class DeferredNorm(Deferred):
-    def __init__(self, layer: RMSNorm) -> None:
+    def __init__(self, layer: RMSNorm, _: torch.dtype) -> None:
         super().__init__()
         self.gain = layer.gain
 
@@ -113,16 +114,36 @@ def _by_group(x: Tensor) -> Tensor:
     return x.unflatten(1, (GROUPS, -1)).transpose(0, 1)
 
 
+DEFERRED: dict[type, Any] = {
+    RMSNorm: DeferredNorm,
+    Linear: DeferredLinear,
+    BlockLinear: DeferredBlockLinear,
+}
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def _computes_alike(view: nn.Module) -> bool:
+    """Deferred layers restate `forward`, which may have been edited. Tried small, on the CPU."""
+    is_bare = {name for name, _ in view.named_parameters()} <= {"weight", "bias", "gain"}
+    if not is_bare or view._buffers or "forward" in vars(view) or is_hooked(view):
+        return False
+    randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    shapes = {1: (GROUPS,), 2: (GROUPS, GROUPS), 3: (1, GROUPS, 1)}
+    parameters = {name: randn(shapes[p.ndim]) for name, p in view.named_parameters()}
+    small, x = overriding(view, _parameters=parameters), 10 * randn(4, GROUPS)
+    deferred = DEFERRED[class_of(view)](small, torch.float32)
+    deferred.begin(1, len(x))
+    return torch.allclose(deferred(x), small(x), atol=1e-4)
+
+
 def deferring(module: M, dtype: torch.dtype) -> tuple[M, list[Deferred]]:
     """A view of `module` for use in one recurrence, and its deferred layers."""
 
     def replace(view: Any) -> nn.Module:
-        if is_hooked(view) or "forward" in vars(view):
-            return view
-        if (kind := class_of(view)) is RMSNorm:
-            return DeferredNorm(view)
-        kinds = {Linear: DeferredLinear, BlockLinear: DeferredBlockLinear}
-        return kinds[kind](view, dtype) if kind in kinds else view
+        if class_of(view) in DEFERRED and _computes_alike(view):
+            return DEFERRED[class_of(view)](view, dtype)
+        return view
 
     view = view_of(module, replace)
     return view, [layer for layer in view.modules() if isinstance(layer, Deferred)]

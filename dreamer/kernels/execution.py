@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dreamer.kernels.deferred import Deferred, deferring
 from dreamer.kernels.fused import constants_of, fused_rowwise, with_fused_blocks
 from dreamer.kernels.fusion.functions import FusedRecurrence
-from dreamer.kernels.fusion.optimiser import FusedStep
+from dreamer.kernels.fusion.optimiser import fused_step
 from dreamer.learning.execution import Execution, Function, Plain, Recurrence, loop
 from dreamer.maths.optimiser import Optimiser
 from dreamer.system.devices import Placement
@@ -85,7 +85,7 @@ class Fused:
         return differentiate
 
     def optimiser_step(self, optimiser: Optimiser, dtype: torch.dtype) -> Callable[[Tensor], None]:
-        return FusedStep(optimiser, self._threads, dtype == torch.bfloat16)
+        return fused_step(optimiser, self._threads, dtype == torch.bfloat16)
 
 
 class Compiled(Deferring):
@@ -114,6 +114,6 @@ class Compiled(Deferring):
         return from_features_like_later_ones
 
     def optimiser_step(self, optimiser: Optimiser, dtype: torch.dtype) -> Callable[[Tensor], None]:
-        guard = Guard({"optimiser": optimiser, "step": Optimiser.step}, None, self.patience)
+        guard = Guard({"optimiser": optimiser}, None, self.patience, called=("step",))
         compiled = partial(optimiser.step, compiler=self._compile)
-        return guard.stepping(lambda: compiled, optimiser.step)
+        return guard.stepping(lambda: compiled, super().optimiser_step(optimiser, dtype))

@@ -67,7 +67,7 @@ class Plain:
         return differentiate
 
     def optimiser_step(self, optimiser: Optimiser, dtype: torch.dtype) -> Callable[[Tensor], None]:
-        return optimiser.step
+        return lambda apply: optimiser.step(apply)  # Looked up anew, as it may be replaced.
 
 
 class Guarded(Plain):

@@ -2,12 +2,14 @@
 
 import argparse
 import dis
+import os
 import random
 import re
 import sys
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import partial
 from itertools import chain, repeat
 from operator import is_
@@ -24,16 +26,18 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Neither their code nor their objects are looked into, but for `HOLDERS`.
+# Neither their code nor their objects are looked into, but for `HOLDERS` and a few members.
 LIBRARIES = {*sys.stdlib_module_names, "numpy", "pydantic", "tensordict", "torch"}
+LIBRARY_MEMBERS = {np: ("random",), os: ("environ", "getenv")}
 MACHINERY = ("dreamer.kernels.", "dreamer.models.views", "dreamer.system.")
-HOLDERS = (nn.Module, FunctionType, SimpleNamespace, argparse.Namespace)
+HOLDERS = (nn.Module, FunctionType, SimpleNamespace, argparse.Namespace, Mapping, UserList)
 SCALARS = (bool, int, float, str, bytes, type(None))
-# What gives another value at each call, and shows no change.
-STREAMS = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
-SOURCES = (random, np.random, time, time.time, time.monotonic, time.perf_counter)
+# What may give another value at each call, and show no change.
+STREAMS = (Iterator, ContextVar, random.Random, np.random.Generator, np.random.RandomState)
+SOURCES = (random, np.random, time, time.time, time.monotonic, time.perf_counter, os.getenv)
 # Followed besides an object's `vars`.
 ATTRIBUTES: dict[Any, tuple[str, ...]] = {
     FunctionType: ("__code__", "__defaults__", "__kwdefaults__"),
@@ -54,7 +58,7 @@ class Snapshot:
     """All that `roots` lead to: attributes, items, closures, and the globals that code names.
 
     Objects of the `skipped` types are not looked into. Nor is a tensor's content, unless
-    `watches_content` says so.
+    `watches_content` says so. `called` names the methods that are entered, besides `forward`.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class Snapshot:
         roots: Mapping[str, Any],
         skipped: tuple[type, ...] = (),
         watches_content: Callable[[Tensor], bool] = lambda _: False,
+        called: tuple[str, ...] = (),
     ) -> None:
         self.stream: str | None = None  # A clock, iterator or generator of numbers, if one is read.
         self._skipped, self._watches_content = skipped, watches_content
@@ -70,7 +75,7 @@ class Snapshot:
         self._probes: list[tuple[str, Callable[[], Any], Any, Callable[[], Any]]] = []
         self._queue, self._seen = deque[tuple[str, Any]](), dict[Any, Any]()
         # Methods and Python modules' members are followed only once some code has named them.
-        self._named = {"forward"}
+        self._named = {"forward", *called}
         self._members: list[tuple[str, Any, str, Any]] = []
         for root in roots.items():  # In turn, so that a value is named after the first that has it.
             self._queue.append(root)
@@ -139,9 +144,9 @@ class Snapshot:
         if type(x) in SCALARS or id(x) in self._seen or isinstance(x, self._skipped):
             return
         self._seen[id(x)] = x
-        if isinstance(x, (dict, list, set, deque)):
+        if isinstance(x, (dict, MappingProxyType, list, set, deque)):
             self._watch_items(name, x)
-            if type(x) in (dict, OrderedDict):
+            if type(x) in (dict, OrderedDict, MappingProxyType):
                 return
         elif isinstance(x, tuple):
             self._queue.extend((f"{name}.{i}", item) for i, item in enumerate(x))
@@ -158,9 +163,8 @@ class Snapshot:
         elif isinstance(x, FunctionType) and _is_followed(x):
             self._visit_function(x)
         elif isinstance(x, ModuleType):
-            if _is_followed(x) or x is np:
-                members = {"random": np.random} if x is np else vars(x)
-                self._members += [(f"{x.__name__}.{k}", x, k, v) for k, v in members.items()]
+            keys = vars(x) if _is_followed(x) or x is F else LIBRARY_MEMBERS.get(x, ())
+            self._members += [(f"{x.__name__}.{key}", x, key, None) for key in keys]
         elif isinstance(x, type):
             if _is_followed(x):
                 self._watch_items(x.__name__, vars(x), owner=x)

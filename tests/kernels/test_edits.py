@@ -1,11 +1,15 @@
 """An edit to a Python value takes effect, however the update is run, or is refused by name."""
 
+import collections
+import dataclasses
+import os
 import random
 import types
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import (
     CPU,
     assert_identical,
@@ -21,8 +25,10 @@ from dreamer.collection.acting import Acting
 from dreamer.errors import DreamerError
 from dreamer.kernels.capture import captured_update
 from dreamer.kernels.compilation import compile_learner
+from dreamer.kernels.deferred import DEFERRED, deferring
 from dreamer.kernels.execution import Deferring, Fused
 from dreamer.kernels.fusion.assembly import Assembly
+from dreamer.kernels.fusion.optimiser import FusedStep
 from dreamer.kernels.pipeline import HostPipeline
 from dreamer.learning.execution import Plain
 from dreamer.maths import optimiser
@@ -34,6 +40,7 @@ from dreamer.system.guard import PATIENCE
 from dreamer.system.profiling import Timers
 
 SCHEDULE = {"gains": [1.0]}
+CHAINED = collections.ChainMap(collections.UserDict(gain=1.0))
 SETTINGS = types.SimpleNamespace(gain=1.0)
 
 
@@ -46,6 +53,7 @@ def researchers_rssm(monkeypatch):
         if hasattr(self, "calls"):
             self.calls += 1
         gain = self.gain * SCHEDULE["gains"][0] * SETTINGS.gain * enclosed
+        gain *= CHAINED["gain"] * float(os.environ.get("RSSM_GAIN", 1))
         gain *= (1 if self.training else 0.5) / (1 + 0.1 * getattr(self, "calls", 0))
         return advance(self, state, action) * gain
 
@@ -55,6 +63,10 @@ def researchers_rssm(monkeypatch):
 
 def halved(module, inputs, output):
     return output / 2
+
+
+def with_doubled_bias(self, x):
+    return F.linear(x, self.weight, 2 * self.bias)
 
 
 def rebind_data(parameter):
@@ -88,6 +100,10 @@ EDITS = ACTING_EDITS | {
     "method": lambda w, m: m.setattr(GaussianHead, "mean", lambda self, x: 3 * x.squeeze(-1)),
     "prior's data": lambda w, m: rebind_data(w.rssm.prior[1].weight),
     "prior's submodule": lambda w, m: w.rssm.prior[0].append(nn.Tanh()),
+    "layer": lambda w, m: m.setattr(layers.Linear, "forward", with_doubled_bias),
+    "torch's function": lambda w, m: m.setattr(F, "linear", lambda x, w, b: x @ w.T + 2 * b),
+    "environment": lambda w, m: m.setenv("RSSM_GAIN", "0.5"),
+    "mapping": lambda w, m: m.setitem(CHAINED.maps[0].data, "gain", 0.5),
     "gradient hook": lambda w, m: w.reward_head[1].weight.register_hook(lambda g: 100 * g),
 }
 
@@ -115,7 +131,7 @@ def assert_takes_effect(edit, learner, update, monkeypatch):
 @pytest.mark.parametrize(
     ("way", "name"),
     [("fused", name) for name in EDITS]
-    + [("deferring", name) for name in ("hook", "module constant", "counter", "prior's data")],
+    + [("deferring", name) for name in ("hook", "module constant", "counter", "layer")],
 )
 def test_an_edit_takes_effect_at_once_and_in_what_is_made_later(way, name, monkeypatch):
     learner = awaken(make_learner())
@@ -214,14 +230,39 @@ def test_the_kernels_rest_while_a_value_keeps_changing_and_then_return(caplog):
     assert "agent.world.reward_head.unit" in line
 
 
-def test_the_fused_optimiser_reads_its_constants_anew(monkeypatch):
-    fused, plain = (awaken(make_learner("learner.optimiser.warmup=0")) for _ in range(2))
-    fused.execute_with(Fused(1))
-    monkeypatch.setattr(optimiser, "BETA1", 0.1)
-    for each in (fused, plain):
-        step(each.update, each)
-    momenta = [each.optimisers["actor"].momentum for each in (fused, plain)]
-    assert_close(*momenta, rtol=1e-2, atol=1e-5)
+def decaying(step):
+    def edited(self, apply):
+        step(self, apply)
+        for parameter in self.parameters:
+            parameter.data *= 1 - 1e-4 * self.lr
+
+    return edited
+
+
+@pytest.mark.parametrize("rule", ["adam", "laprop", "muon"])
+@pytest.mark.parametrize("edit", ["constant", "method", "source"])
+def test_the_optimisers_kernel_follows_an_edit_or_gives_way(rule, edit, monkeypatch, caplog):
+    config = dataclasses.replace(make_learner().config.optimiser, rule=rule, warmup=0)
+    twins = [optimiser.Optimiser([nn.Parameter(torch.ones(20, 20))], config, 1) for _ in range(2)]
+    steps = [
+        way.optimiser_step(x, torch.float32)
+        for way, x in zip((Fused(1), Plain()), twins, strict=True)
+    ]
+    with mock.patch.object(
+        FusedStep, "__call__", autospec=True, side_effect=FusedStep.__call__
+    ) as kernel:
+        for index in range(PATIENCE + 2):
+            if edit == "constant" and index == 1:
+                monkeypatch.setattr(optimiser, "BETA1", 0.1)
+            elif index == {"source": 0, "method": 1}.get(edit):
+                monkeypatch.setattr(optimiser.Optimiser, "step", decaying(optimiser.Optimiser.step))
+            twins[0].gradient.copy_(twins[1].gradient.normal_())
+            kernel.reset_mock()
+            for each in steps:
+                each(torch.tensor(True))
+    assert_close(twins[0].parameters, twins[1].parameters, rtol=0, atol=1e-4)
+    in_use = any(call.args[0]._optimiser is twins[0] for call in kernel.call_args_list)
+    assert (in_use, "Optimiser.step" in caplog.text) == (edit == "constant", edit != "constant")
 
 
 @pytest.mark.parametrize(
@@ -306,3 +347,10 @@ def test_an_edit_to_our_own_policy_in_a_run_is_refused(name, monkeypatch):
     EDITS[name](learner.agent.world, monkeypatch)
     with pytest.raises(DreamerError, match="workers"):
         pipeline.submit(batch, 1, None)
+
+
+def test_layers_that_are_not_edited_are_deferred():
+    rssm = make_learner("recipe=v3").agent.world.rssm
+    layers_of_ours = [each for each in rssm.modules() if type(each) in DEFERRED]
+    assert {*map(type, layers_of_ours)} == {*DEFERRED}
+    assert len(deferring(rssm, torch.bfloat16)[1]) == len(layers_of_ours)

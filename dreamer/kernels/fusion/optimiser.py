@@ -1,15 +1,22 @@
 """`Optimiser.step` in one call of the kernels. It reads its numbers anew at each step."""
 
 import ctypes
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dreamer.kernels.fusion.build import kernels
+from dreamer.learning.execution import Function, Plain
 from dreamer.maths import optimiser as plain
 from dreamer.maths import orthogonal
 from dreamer.maths.optimiser import Optimiser
+from dreamer.system.guard import Guard
+
+log = logging.getLogger(__name__)
 
 PIECE_SIZE = 1 << 14  # Elements for one thread at a time, where any cut will do.
 
@@ -18,6 +25,37 @@ class _Step(ctypes.Structure):
     """As `Step` in native/optimiser.h has it."""
 
     _fields_ = (("integers", ctypes.c_int64 * 10), ("numbers", ctypes.c_float * 6))
+
+
+def fused_step(optimiser: Optimiser, threads: int, bfloat16: bool) -> Function:
+    """This kernel is written by hand, so it stands in only while the torch code agrees with it."""
+    in_torch = Plain().optimiser_step(optimiser, torch.float32)
+
+    def checked() -> Function:
+        if _steps_alike(optimiser):
+            return FusedStep(optimiser, threads, bfloat16)
+        log.warning("Optimiser.step has been edited, so it runs in plain torch.")
+        return in_torch
+
+    # No instance is among the roots, so a schedule of learning rates keeps the kernel.
+    guard = Guard({"Optimiser": Optimiser}, None, called=("step",))
+    return guard.stepping(checked, in_torch)
+
+
+def _steps_alike(optimiser: Optimiser) -> bool:
+    """On a matrix and a vector, so large that a slight weight decay would show."""
+    results = []
+    for fused in (False, True):
+        generator = torch.Generator().manual_seed(0)
+        weights = [1000 * torch.rand(shape, generator=generator) for shape in ((48, 32), (32,))]
+        twin = type(optimiser)(
+            map(torch.nn.Parameter, weights), replace(optimiser.config, warmup=2), 1
+        )
+        for _ in range(4):
+            twin.gradient.normal_(generator=generator)
+            (FusedStep(twin, 1) if fused else twin.step)(torch.tensor(True))
+        results.append(torch.cat([each.flatten() for each in weights]))
+    return torch.allclose(results[0], results[1], rtol=0, atol=1e-3)
 
 
 class FusedStep:
