@@ -21,6 +21,7 @@ from dreamer.envs.pictures import Picture
 from dreamer.envs.protocol import Environment, Transition
 from dreamer.errors import DreamerError
 from dreamer.kernels.fusion.build import build_problem
+from dreamer.kernels.publishing import Fingerprint, fingerprint
 from dreamer.models.controller import Controller
 from dreamer.records import OBSERVATION_KEYS, numpy_views
 from dreamer.settings.config import Config
@@ -57,6 +58,7 @@ class Summary:
     seconds: dict[str, float] = field(default_factory=dict)
     kept: np.ndarray | None = None  # bool [steps, envs]: the rows in use, if not all are.
     backlog: int = 0  # Rollouts that a real-time worker holds after this one.
+    fingerprint: Fingerprint | None = None  # Of the policy, with a worker's first rollout.
 
 
 @dataclass
@@ -86,7 +88,7 @@ class Stepper:
         policy_seed, *env_seeds = np.random.SeedSequence(seed).generate_state(envs + 1).tolist()
         fused = config.compile != "false" and device.type == "cpu" and not build_problem()
         self.acting = Acting(Controller(config.model, spaces, device), envs, policy_seed, fused)
-        self.version = -1
+        self.version, self._introduced = -1, False
         self._config, self._codec = config, Codec(spaces)
         self._watched = [Picture(field) for field in spaces.observed("image")]
         self._actions: Any = None
@@ -112,6 +114,9 @@ class Stepper:
             self._trace.step()
         summary, start = Summary(self.version, activity == "evaluate"), time.perf_counter()
         behaviour = self._config.model.actor.evaluation if activity == "evaluate" else activity
+        if self.version >= 0 and not self._introduced:
+            summary.fingerprint = fingerprint(self.acting.controller, self._codec.spaces)
+            self._introduced = True
         self._take_turn(self.version if summary.evaluating else None)
         self._fill(numpy_views(slot), behaviour, summary)
         # The slot is the trainer's from here on.

@@ -102,6 +102,14 @@ class Snapshot:
             names += [name for name, _ in self._differences()]
         return names
 
+    def describe(self) -> dict[str, str]:
+        """The values by name, in a form that can be compared with another process's."""
+        values = [(name, value) for name, _, _, value in self._variables]
+        for name, _, _, old in self._collections:
+            items = old.items() if isinstance(old, dict) else enumerate(old)
+            values += [(_join(name, key), x) for key, x in items if not str(key).startswith("__")]
+        return {name: text for name, value in values if (text := _text(value))}
+
     def restore(self) -> None:
         for _, undo in list(self._differences()):
             undo()
@@ -225,6 +233,14 @@ def _is_followed(x: type | FunctionType | ModuleType) -> bool:
 
 def _join(name: str, key: Any) -> str:
     return name if key in ("_modules", "_parameters", "_buffers") else f"{name}.{key}"
+
+
+def _text(x: Any) -> str | None:
+    if isinstance(x, FunctionType):
+        return f"{x.__code__.co_name}:{x.__code__.co_firstlineno}"
+    if isinstance(x, Tensor) or (isinstance(x, np.ndarray) and x.dtype.kind in "biuf"):
+        return f"{x.sum().item():.3g}"
+    return repr(x) if type(x) in SCALARS else None
 
 
 def _same(a: Any, b: Any) -> bool:

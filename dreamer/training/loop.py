@@ -5,6 +5,7 @@ from dreamer.collection.collector import Collector
 from dreamer.collection.limiter import Limiter
 from dreamer.collection.protocol import Weights
 from dreamer.collection.stepper import Summary
+from dreamer.kernels.publishing import Fingerprint, fingerprint
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.settings.config import Config
 from dreamer.training.reports import Reports
@@ -28,6 +29,7 @@ class Loop:
         self.replay, self.limiter, self.updates = replay, limiter, supervisor.updates
         self.ranks, self.monitor = supervisor.ranks, supervisor.monitor
         self._can_sample = self._collecting = False  # On every rank; on any.
+        self._first_policy: dict[int, Fingerprint] = {}  # By the version of its weights.
 
     def __call__(self) -> bool:
         self._count([])
@@ -66,6 +68,9 @@ class Loop:
                 return
             with self.monitor.timers("transfer"):
                 weights = Weights(*self.updates.pipeline.weights(counters.updates))
+            if not self._first_policy:
+                learner = self.updates.learner
+                self._first_policy[weights.version] = fingerprint(learner.agent, learner.spaces)
             at_random = config.prefill.random and counters.steps + under_way < config.prefill.steps
             with self.supervisor.stop.interruptible():  # Inline, this runs the environments.
                 self.collector.order(weights, "random" if at_random else behaviour)
@@ -76,6 +81,8 @@ class Loop:
         with timers("waiting"):
             rollouts = self.collector.receive(0 if self._may_update() else IDLE_SECONDS)
         for first_stream, (_, rows, summary) in rollouts:
+            if summary.fingerprint and summary.version in self._first_policy:
+                self._first_policy[summary.version].check_copy(summary.fingerprint)
             with timers("storing"):
                 self.replay.append(first_stream, rows, summary.kept)
             stored.append(summary)

@@ -1,6 +1,7 @@
 """An edit to a Python value takes effect, however the update is run, or is refused by name."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import random
@@ -12,11 +13,14 @@ import torch
 import torch.nn.functional as F
 from support import (
     CPU,
+    MIXED_SPACES,
+    RECIPES,
     assert_identical,
     awaken,
     make_learner,
     random_batch,
     snapshot,
+    train_here,
 )
 from torch import nn
 from torch.testing import assert_close
@@ -30,6 +34,7 @@ from dreamer.kernels.execution import Deferring, Fused
 from dreamer.kernels.fusion.assembly import Assembly
 from dreamer.kernels.fusion.optimiser import FusedStep
 from dreamer.kernels.pipeline import HostPipeline
+from dreamer.kernels.publishing import fingerprint
 from dreamer.learning.execution import Plain
 from dreamer.maths import optimiser
 from dreamer.models import layers
@@ -354,3 +359,52 @@ def test_layers_that_are_not_edited_are_deferred():
     layers_of_ours = [each for each in rssm.modules() if type(each) in DEFERRED]
     assert {*map(type, layers_of_ours)} == {*DEFERRED}
     assert len(deferring(rssm, torch.bfloat16)[1]) == len(layers_of_ours)
+
+
+def test_an_edit_that_a_script_makes_before_a_run_is_refused(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(layers, "NORM_EPSILON", 0.5)
+    with pytest.raises(DreamerError, match=r"another dreamer.models.layers.NORM_EPSILON\. Workers"):
+        train_here(tmp_path, "collector=process", "collector.workers=1", "recipe=v3", "size=1m")
+
+
+class Projection(nn.Module):
+    how = "attribute"
+
+    def __init__(self, shape):
+        super().__init__()
+        matrix = torch.randn(*shape, 4)
+        if self.how == "attribute":
+            self.matrix = matrix
+        else:
+            self.register_buffer("matrix", matrix)
+
+    def forward(self, x):
+        return x @ self.matrix + (random.random() if self.how == "noisy" else 0)
+
+
+def learners_and_copys(learner):
+    own = fingerprint(learner.agent, learner.spaces)
+    copy = Controller(learner.model, learner.spaces, CPU)
+    copy.load_flat(learner.weights())
+    return own, fingerprint(copy, learner.spaces)
+
+
+@pytest.mark.parametrize("how", ["attribute", "buffer", "noisy"])
+def test_an_encoder_that_each_process_builds_otherwise_is_refused(how, monkeypatch):
+    monkeypatch.setattr(Projection, "how", how)
+    own, copy = learners_and_copys(make_learner(f"model.encoders.vector={__name__}:Projection"))
+    refused = pytest.raises(DreamerError, match=r"another encoder.own.0.module.matrix\. ")
+    with refused if how == "attribute" else contextlib.nullcontext():
+        own.check_copy(copy)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_patched_method_is_all_that_tells_a_copy_from_the_learner(recipe, monkeypatch):
+    learner = awaken(make_learner(f"recipe={recipe}", spaces=MIXED_SPACES))
+    own, copy = learners_and_copys(learner)
+    own.check_copy(copy)
+    assert (own.tolerance, own.values) == (1e-4, copy.values)
+    monkeypatch.setattr(layers.Linear, "forward", with_doubled_bias)
+    with pytest.raises(DreamerError, match=r"another Linear.forward"):
+        fingerprint(learner.agent, learner.spaces).check_copy(copy)
