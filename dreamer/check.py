@@ -4,19 +4,20 @@ import dataclasses
 import logging
 import statistics
 
-from dreamer.cli.command import make_parser, run_command
+from dreamer.cli.command import make_parser, read_arguments, run_command
 from dreamer.envs.probe import describe_instances, describe_task, probe_environment
 from dreamer.envs.survey import Extent, Survey, survey_environment
 from dreamer.loggers.console import print_summary
+from dreamer.settings.config import Config
 from dreamer.training.run_settings import load_config
 
 log = logging.getLogger("dreamer.check")
 
 
 def main() -> None:
-    parser = make_parser("check", __doc__, settings="train")
+    parser = make_parser("check", __doc__, Config)
     parser.add_argument("-cd", "--config-dir", action="append", default=[], help="as for train")
-    arguments = parser.parse_intermixed_args()
+    arguments = read_arguments(parser)
     config = load_config(arguments.overrides, arguments.config_dir)
     env, limit = config.env, config.collector.handshake_timeout
     if config.collector.realtime:

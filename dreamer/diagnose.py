@@ -65,8 +65,8 @@ def main() -> None:
     measures = measure(agent, learner, rows, settings.seed)
     returns = [row["episode/return"] for row in metrics if "episode/return" in row]
     found = checks(measures, returns, learner.horizon)
-    title = f"{config.env.name} at {checkpoint.content['counters']['frames']:,} frames"
-    write_output(out, page(title, measures, found, metrics).encode())
+    title = f"{config.env.name} at {checkpoint.content['counters'][config.axis]:,} {config.axis}"
+    write_output(out, page(title, measures, found, metrics, config.axis).encode())
 
     for check in found:
         print(f"{'!' if check.fails else ' '} {check.part:<12}{shown(check):>6}  {check.meaning}")

@@ -1,4 +1,7 @@
-"""Play episodes with a run's latest or best checkpoint. The last line printed is JSON."""
+"""Play episodes with a run's latest or best checkpoint. The last line printed is JSON.
+
+A run that learnt offline with no environment takes one as train does: env=gym env.id=Name-v0.
+"""
 
 import functools
 import json
@@ -27,40 +30,43 @@ from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
 from dreamer.runs.compatibility import check_serves
 from dreamer.runs.files import own_folder, replacing
 from dreamer.settings.config import Config, EnvConfig
-from dreamer.settings.declaration import Count, Whole
+from dreamer.settings.declaration import Count, Whole, section, setting
 from dreamer.settings.imports import PASSED
+from dreamer.settings.merging import NAMING_KEYS
 from dreamer.settings.overrides import split_override
 from dreamer.settings.trust import admit_code
 from dreamer.spaces import Spaces
 from dreamer.system.devices import configure_process
 from dreamer.system.signals import STOPS, handle_signals
-from dreamer.training.run_settings import NAMING_KEYS, load_config
+from dreamer.training.run_settings import load_config
 
 log = logging.getLogger("dreamer.evaluate")
 
 
 @dataclass(frozen=True)
 class EnvChanges:
-    kwargs: dict[str, Any]
-    wrappers: list[str] | None
+    kwargs: dict[str, Any] = setting({}, "in place of the run's values for the same names")
+    wrappers: list[str] | None = setting(None, "[module:callable, ...]; null keeps the run's")
 
 
 @dataclass(frozen=True)
 class Settings:
-    run_dir: str
-    checkpoint: Choice
-    trust: bool
-    env: EnvChanges
-    episodes: Count
-    video: Literal["auto", "true", "false"]
-    seed: Whole
-    save_episodes: str | None
+    run_dir: str = setting(None, "the run to evaluate")
+    checkpoint: Choice = setting("latest", "the best is by evaluation return")
+    trust: bool = setting(False, "lets a run that someone else made run the code that it names")
+    episodes: Count = setting(10, "to play")
+    video: Literal["auto", "true", "false"] = setting(
+        "auto", "of the first episode, into the run's videos/; auto skips it if nothing can render"
+    )
+    seed: Whole = setting(0, "of the episodes' starts, and of a policy that samples")
+    save_episodes: str | None = setting(None, "a folder, to write an episode file for each into")
+    env: EnvChanges = section()
 
 
 def main() -> None:
-    typed = read_arguments(make_parser("evaluate", __doc__)).overrides
+    typed = read_arguments(make_parser("evaluate", __doc__, Settings)).overrides
     task = [word for word in typed if split_override(word)[0] in {*NAMING_KEYS, "env.obs"}]
-    settings = settings_from(Settings, "evaluate", [word for word in typed if word not in task])
+    settings = settings_from(Settings, [word for word in typed if word not in task])
     configure_process(threads=1)
     # Unwinding closes the environment, which the default action of a signal would not.
     handle_signals(lambda number, _: sys.exit(128 + number) if number in STOPS else None)

@@ -41,7 +41,7 @@ def main() -> int:
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    parser = make_parser("train", __doc__)
+    parser = make_parser("train", __doc__, Config)
     add = parser.add_argument
     add("-m", "--multirun", action="store_true", help="one run for each of key=a,b,c")
     add(

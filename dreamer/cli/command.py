@@ -35,17 +35,13 @@ class _AboveTheBar(logging.Handler):
         stream.flush()
 
 
-def make_parser(
-    name: str, description: str | None, kind: type | None = None, settings: str = ""
-) -> argparse.ArgumentParser:
+def make_parser(name: str, description: str | None, kind: type) -> argparse.ArgumentParser:
     """`kind` declares the command's settings. Those of training also have files to choose."""
-    kind = Config if "train" in (name, settings) else kind
-    file = CONFIGS / f"{'train' if kind is Config else name}.yaml"
+    files = (CONFIGS / "train.yaml").read_text() + "\n" if kind is Config else ""
     parser = _Parser(
         prog=f"python -m dreamer.{name}",
         description=description,
-        epilog=(file.read_text() + "\n" if file.exists() else "")
-        + (settings_help(kind) if kind else ""),
+        epilog=files + settings_help(kind),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
@@ -53,12 +49,11 @@ def make_parser(
 
 
 def read_settings(kind: type[T], name: str, description: str | None) -> T:
-    return settings_from(kind, name, read_arguments(make_parser(name, description, kind)).overrides)
+    return settings_from(kind, read_arguments(make_parser(name, description, kind)).overrides)
 
 
-def settings_from(kind: type[T], name: str, typed: list[str]) -> T:
-    file = name if (CONFIGS / f"{name}.yaml").exists() else None
-    return parse(kind, resolve(Composer(kind, file, typed).compose_one()))
+def settings_from(kind: type[T], typed: list[str]) -> T:
+    return parse(kind, resolve(Composer(kind, None, typed).compose_one()))
 
 
 def read_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:

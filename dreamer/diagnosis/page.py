@@ -32,9 +32,10 @@ def shown(check: Check) -> str:
     return "n/a" if math.isnan(check.value) else f"{check.value:.2f}"
 
 
-def page(title: str, measures: Measures, found: Sequence[Check], metrics: Metrics) -> str:
+def page(title: str, measures: Measures, found: Sequence[Check], metrics: Metrics, x: str) -> str:
+    """`x` is the counter that `metrics` are drawn against."""
     picture = io.BytesIO()
-    _figure(measures, metrics).savefig(picture, format="png", dpi=100)
+    _figure(measures, metrics, x).savefig(picture, format="png", dpi=100)
     rows = "\n".join(
         f'<tr class="{"fails" if check.fails else "passes"}"><td>{check.part}'
         f"<td>{html.escape(check.meaning)}<td>{shown(check)}<td>{check.limit}"
@@ -51,7 +52,7 @@ def page(title: str, measures: Measures, found: Sequence[Check], metrics: Metric
 """
 
 
-def _figure(measures: Measures, metrics: Metrics) -> Any:
+def _figure(measures: Measures, metrics: Metrics, axis: str) -> Any:
     figure = Figure((13, 10.5), layout="constrained")
     panels = iter(figure.subplots(3, 3).flat)
     returns, open_loop = measures.returns, measures.open_loop
@@ -73,9 +74,9 @@ def _figure(measures: Measures, metrics: Metrics) -> Any:
         axes.legend()
 
     def history(title: str, key: str, y: str) -> Any:
-        axes = panel(title, "frames", y)
+        axes = panel(title, axis, y)
         rows = [row for row in metrics if row.get(key) is not None]
-        axes.plot([row["frames"] for row in rows], [row[key] for row in rows], ".", ms=4)
+        axes.plot([row[axis] for row in rows], [row[key] for row in rows], ".", ms=4)
         return axes
 
     against("Model: rewards to the horizon", "sum", returns.real_rewards, returns.imagined_rewards)

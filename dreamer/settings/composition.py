@@ -1,7 +1,7 @@
 """Hydra, set up for a command, with our checks for typos and errors of one line."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_origin
@@ -127,7 +127,8 @@ class Composer:
 
     def check_key(self, key: str) -> None:
         known = {key.rsplit(".", cut)[0] for key in self._types for cut in range(4)}
-        if key not in known and not within_mapping(key, self._types):
+        mappings = tuple(f"{k}." for k, kind in self._types.items() if get_origin(kind) is dict)
+        if key not in known and not key.startswith(mappings):
             if key == "experiment":
                 raise unknown_key(
                     key, (), "Give the folder that holds experiment/ with --config-dir."
@@ -138,11 +139,6 @@ class Composer:
         return self.hydra.config_loader.get_group_options(
             key.partition("@")[0], config_name=self.name, overrides=self._search
         )
-
-
-def within_mapping(key: str, types: Mapping[str, Any]) -> bool:
-    """Whether the user names `key`, as under `env.kwargs`."""
-    return any(key.startswith(f"{k}.") for k, kind in types.items() if get_origin(kind) is dict)
 
 
 @contextmanager

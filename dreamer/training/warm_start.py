@@ -4,6 +4,7 @@ from dreamer.learning.learner import Learner
 from dreamer.runs.checkpoints import Checkpoint, load_newest
 from dreamer.runs.compatibility import check_tensors, check_transferable
 from dreamer.settings.config import Config
+from dreamer.settings.references import own_path
 from dreamer.spaces import Spaces
 
 
@@ -11,7 +12,7 @@ def find_source(config: Config, spaces: Spaces) -> Checkpoint | None:
     """None without `init_from`. Only its tensors are used, so none of its code is imported."""
     if config.init_from is None:
         return None
-    source = load_newest(config.init_from, key="init_from")
+    source = load_newest(own_path(config.init_from, "init_from"), key="init_from")
     check_transferable(source, config, spaces)
     return source
 

@@ -5,8 +5,10 @@ import json
 
 import pytest
 import torch
-from support import CPU, command, toy, train_here
+from matplotlib.figure import Figure
+from support import CPU, command, run_main, toy, train_here
 
+from dreamer import diagnose
 from dreamer.diagnose import play
 from dreamer.diagnosis.measures import discounted_sums, measure
 from dreamer.diagnosis.page import page
@@ -89,8 +91,19 @@ def test_any_run_gets_a_page_on_which_its_name_is_text(overrides, tmp_path):
     metrics = train_here(tmp_path, *overrides, "frames=200", "collector=inline")
     measures = measure(*opened(tmp_path, 40), 0)
     assert torch.stack(measures.returns).isfinite().all()
-    text = page("<script>", measures, checks(measures, [], 3), metrics)
+    text = page("<script>", measures, checks(measures, [], 3), metrics, "frames")
     assert "<h1>&lt;script&gt;</h1>" in text
+
+
+def test_an_offline_runs_history_is_drawn_against_updates(tmp_path, monkeypatch, probing_here):
+    task = (*toy("Counter"), "collector=inline", "env.instances=many")
+    train_here(logs := tmp_path / "logs", *task, "frames=100", "train_ratio=0")
+    train_here(run := tmp_path / "run", *task, "frames=0", f"data.path={logs}", "data.updates=3")
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    drawn = []
+    run_main(diagnose, f"run_dir={run}", "steps=40")
+    surprise = drawn[0].axes[-1]
+    assert (surprise.get_xlabel(), surprise.lines[0].get_xdata()[-1]) == ("updates", 3)
 
 
 def test_the_command_writes_the_page_and_ends_with_json(run_dir):

@@ -253,7 +253,9 @@ def test_v3_presets_follow_the_observation_type():
 
 
 def test_help_explains_every_key():
-    lines = re.findall(r"^([\w.]+)=(.+?)  +\S", make_parser("train", None).epilog, re.MULTILINE)
+    lines = re.findall(
+        r"^([\w.]+)=(.+?)  +\S", make_parser("train", None, Config).epilog, re.MULTILINE
+    )
     shown = dict(lines)
     assert set(shown) == set(leaf_types(Config))
     assert [shown[f"model.{head}.unit"] for head in ("reward", "critic")] == ["1", "20"]

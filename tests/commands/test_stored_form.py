@@ -19,6 +19,7 @@ from dreamer.runs.checkpoints import Checkpoints, load_for_use, load_newest
 from dreamer.settings.stored import changes, from_stored, stored_form, stored_yaml
 from dreamer.settings.trust import admit_code, note_trust
 from dreamer.training.run_settings import config_from_values, load_config
+from dreamer.training.warm_start import find_source
 
 SECRET = "hunter2"
 KEY = "env.kwargs.key=${oc.env:MY_SECRET}"
@@ -178,7 +179,7 @@ def test_a_strangers_run_reads_no_variable(tmp_path):
 
 def test_a_strangers_run_names_no_server_or_path(tmp_path, caplog):
     named = ["collector.address=127.0.0.1:1", "wandb.project=p", "wandb.entity=e", "data.path=d"]
-    theirs = load_config(["collector=ray", *named])
+    theirs = load_config(["collector=ray", "init_from=i", *named])
     run = begun(theirs, tmp_path / "run", checkpoint=True)
 
     def servers(*typed):
@@ -187,10 +188,11 @@ def test_a_strangers_run_names_no_server_or_path(tmp_path, caplog):
 
     assert servers() == servers() == (None, None, None)
     assert "wandb.project=p" in caplog.text
-    with pytest.raises(DreamerError, match=r"data\.path=d.*trust=true"):
-        load_config([begun(theirs, tmp_path / "unsaved")])
+    with pytest.raises(DreamerError, match=r"init_from=i.*trust=true"):
+        find_source(load_config([begun(theirs, tmp_path / "unsaved")]), None)
     with pytest.raises(DreamerError, match=r"data\.path=d.*trust=true"):
         open_source(load_config([run]))  # As when the run's own copy of the rows is damaged.
     assert servers("wandb.project=p") == servers() == (None, "p", None)
     assert servers("trust=true") == servers() == ("127.0.0.1:1", "p", "e")
-    assert load_config([f"run_dir={tmp_path / 'unsaved'}"]).data.path == "d"
+    with pytest.raises(DreamerError, match="=d does not exist"):
+        open_source(load_config([run]))
