@@ -21,9 +21,9 @@ from dreamer.runs.journal import entry_files, journal_files
 from dreamer.runs.pickle_files import CODE, Pickles, keep_own_pickles, write_pickles
 from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
 from dreamer.settings.config import Config
-from dreamer.settings.stored import from_stored, with_true_keys
+from dreamer.settings.stored import from_stored
 from dreamer.settings.trust import admit_code
-from dreamer.settings.upgrade import FORMAT, upgrade
+from dreamer.settings.upgrade import FORMAT, upgrade, with_true_keys
 from dreamer.spaces import Spaces
 
 log = logging.getLogger(__name__)

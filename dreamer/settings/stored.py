@@ -6,11 +6,9 @@ mapping with one key, such as {"!tuple": [1, 2]}.
 
 import copy
 import dataclasses
-import json
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -107,14 +105,3 @@ def unpack(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(unpack, value))
     return Reference(value) if type(value) is str and is_reference(value) else value
-
-
-def with_true_keys(stored: dict[str, Any], config_file: Path) -> dict[str, Any]:
-    """Manifests once made every key in `env.kwargs` text. The run's YAML file has them right."""
-    with suppress(OSError, yaml.YAMLError, LookupError, TypeError, AttributeError):
-        kwargs = dict(stored["env"]["kwargs"])
-        for name, true in yaml.safe_load(config_file.read_bytes())["env"]["kwargs"].items():
-            if name in kwargs and json.dumps(true) == json.dumps(kwargs[name]):
-                kwargs[name] = true
-        return stored | {"env": stored["env"] | {"kwargs": kwargs}}
-    return stored

@@ -2,8 +2,13 @@
 
 import copy
 import dataclasses
+import json
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from dreamer.settings.algorithm import LossWeights
 
@@ -112,6 +117,17 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
         part, _, rest = key.partition(".")
         _supply(parts.get(part), rest, value)
     return parts
+
+
+def with_true_keys(stored: dict[str, Any], config_file: Path) -> dict[str, Any]:
+    """Manifests once made every key in `env.kwargs` text. The run's YAML file has them right."""
+    with suppress(OSError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        kwargs = dict(stored["env"]["kwargs"])
+        for name, true in yaml.safe_load(config_file.read_bytes())["env"]["kwargs"].items():
+            if name in kwargs and json.dumps(true) == json.dumps(kwargs[name]):
+                kwargs[name] = true
+        return stored | {"env": stored["env"] | {"kwargs": kwargs}}
+    return stored
 
 
 def _supply(section: Any, key: str, value: Any) -> None:
