@@ -46,11 +46,7 @@ class PolicyGraph(nn.Module):
         super().__init__()
         self.controller = controller
         self.masks = spaces.mask_fields
-        self.inputs = {
-            _port("observation", field): field
-            for field in spaces.observations
-            if field.kind != "excluded" or field in self.masks
-        }
+        self.inputs = {_port("observation", field): field for field in spaces.needed}
         if spaces.masked and not self.masks:
             self.masks = [Field((), "excluded", (sum(spaces.action_classes),), "bool")]
             self.inputs["action_mask"] = self.masks[0]

@@ -96,6 +96,16 @@ class Spaces:
     bypassed: tuple[str, ...] = ()  # The normalising wrappers that are switched off, by name.
     frameskip: int = 1  # Frames in one call of the environment's `step`, as in ALE/Pong-v5.
 
+    @property
+    def included(self) -> list[Field]:
+        """The observations that an encoder reads."""
+        return [field for field in self.observations if field.kind != "excluded"]
+
+    @property
+    def needed(self) -> list[Field]:
+        """Those, and any mask among the others."""
+        return [f for f in self.observations if f.kind != "excluded" or f in self.mask_fields]
+
     def observed(self, kind: Kind) -> list[Field]:
         return [field for field in self.observations if field.kind == kind]
 
@@ -175,16 +185,9 @@ class Spaces:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Spaces:
-        def field(entry: dict[str, Any]) -> Field:
-            tuples: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
-            return Field(**tuples)
+        def frozen(value: Any) -> Any:
+            if isinstance(value, dict):
+                return Field(**{key: frozen(part) for key, part in value.items()})
+            return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
-        return Spaces(
-            tuple(map(field, data["observations"])),
-            tuple(map(field, data["actions"])),
-            tuple(map(tuple, data["action_tuples"])),
-            data["masked"],
-            tuple(data["mask_keys"]),
-            tuple(data["bypassed"]),
-            data["frameskip"],
-        )
+        return Spaces(**{key: frozen(part) for key, part in dict(data).items()})

@@ -70,13 +70,8 @@ class Policy:
     def __init__(self, controller: Controller, spaces: Spaces, action_repeat: int) -> None:
         self.action_repeat = spaces.calls_per_action(action_repeat)
         self._controller, self._codec = controller, Codec(spaces)
-        self._first_field = next(field for field in spaces.observations if field.kind != "excluded")
+        self._first_field = spaces.included[0]
         self._acting: Acting | None = None
-
-    @staticmethod
-    def load(run_dir: str | Path) -> Policy:
-        """The same as `load_policy`."""
-        return load_policy(run_dir)
 
     def adapt(self, env: Any) -> Any:
         """Switch off the normalising wrappers of a Gymnasium `env` as training did. Returns it."""

@@ -56,7 +56,7 @@ class LoadedWorldModel:
     def __init__(self, world: WorldModel, spaces: Spaces, config: Config) -> None:
         self.action_repeat = spaces.calls_per_action(config.env.action_repeat)
         self._world, self._spaces, self._codec = world, spaces, Codec(spaces)
-        self._observed = [field for field in spaces.observations if field.kind != "excluded"]
+        self._observed = spaces.included
         self._discount = max(config.learner.discount, 1e-6)
 
     @torch.no_grad()

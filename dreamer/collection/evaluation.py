@@ -145,12 +145,7 @@ class Evaluator:
         fd = shared_file(weights.nbytes)
         torch.frombuffer(map_file(fd), dtype=torch.float32).copy_(weights)
         self._child = Child(
-            "dreamer.collection.evaluation:_work",
-            self._config,
-            self._spaces,
-            fd,
-            fds=[fd],
-            keyboard=True,
+            f"{__name__}:_work", self._config, self._spaces, fd, fds=[fd], keyboard=True
         )
         os.close(fd)
         self._silence = Stopwatch()

@@ -39,12 +39,10 @@ class ProcessWorkers:
         try:
             self._slots[job.worker] = _open_slots(job, fd, allocate)
             fds = (fd, self._mailbox.fd)
-            self.children[job.worker] = Child(
-                "dreamer.collection.pool:_work", job, *fds, fds=fds, keyboard=True
-            )
+            child = Child(f"{__name__}:_work", job, *fds, fds=fds, keyboard=True)
         finally:
             os.close(fd)
-        self._boxes_in_use[job.worker] = {}
+        self.children[job.worker], self._boxes_in_use[job.worker] = child, {}
         self._closing_seconds = max(self._closing_seconds, job.closing_seconds)
 
     def order(self, worker: int, order: Order, weights: Weights) -> None:

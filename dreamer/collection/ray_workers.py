@@ -49,11 +49,8 @@ class Actor:
             self._stepper.close()  # It is about to be killed.
             raise
         # Copies: Ray may still be sending these when the next call starts on the slot.
-        return (
-            order.serial,
-            {key: view.copy() for key, view in numpy_views(self._slot).items()},
-            summary,
-        )
+        columns = {key: view.copy() for key, view in numpy_views(self._slot).items()}
+        return order.serial, columns, summary
 
     def close(self) -> None:
         self._stepper.close()
@@ -134,9 +131,7 @@ class RayWorkers:
 @contextmanager
 def local_ray() -> Iterator[Any]:
     """The `ray` module, set up so that what it starts stays on this machine."""
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = (
-        "0"  # Or Ray swaps 127.0.0.1 for a LAN address.
-    )
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Or 127.0.0.1 becomes a LAN address.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_AUTH_MODE"] = "token"
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -162,15 +157,13 @@ def _connect(config: Config) -> Any:
     options = {"runtime_env": {"py_modules": modules} if modules else {}, "logging_level": "error"}
     try:
         if address is None:
+            cpus = round(config.collector.cpus * config.collector.worker_count + 0.5)
             with local_ray() as ray:
                 ray.init(
                     "local",
                     _node_ip_address="127.0.0.1",
                     include_dashboard=False,
-                    num_cpus=max(
-                        available_cores(),
-                        round(config.collector.cpus * config.collector.worker_count + 0.5),
-                    ),
+                    num_cpus=max(available_cores(), cpus),
                     object_store_memory=OBJECT_STORE_BYTES,
                     **options,
                 )

@@ -17,9 +17,8 @@ def write_rows(episodes: Episodes, spaces: Spaces, rows: Arrays) -> None:
     rows = {key: column[: ends[-1]] for key, column in rows.items()}
     rows["is_first"][ends - episodes.lengths - 1] = rows["is_last"][ends - 1] = True
     rows["is_terminal"][ends - 1] = episodes.terminal
-    for field in spaces.observations:
-        if field.kind != "excluded":
-            _write_observation(episodes, field, rows[field.kind][..., spaces.columns(field)])
+    for field in spaces.included:
+        _write_observation(episodes, field, rows[field.kind][..., spaces.columns(field)])
     acting = ~rows["is_last"]
     actions = {field.path: _checked_actions(episodes, field) for field in spaces.actions}
     rows["action"][acting] = agent_actions(spaces, actions)

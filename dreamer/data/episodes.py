@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -60,14 +59,6 @@ def key_of(role: str, path: Iterable[str | int]) -> str:
 
 def keys_under(role: str, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key.partition(".")[0] == role]
-
-
-def flattened(key: str, value: Any) -> Arrays:
-    """Nested dicts and tuples of arrays, by dotted keys."""
-    if not isinstance(value, Mapping | tuple):
-        return {key: np.asarray(value)}
-    parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {k: v for name, part in parts for k, v in flattened(f"{key}.{name}", part).items()}
 
 
 def split_episodes(saved: Mapping[str, np.ndarray]) -> Episodes:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamer.data.episodes import Arrays, Episodes, flattened, key_of, split_episodes
+from dreamer.data.episodes import Arrays, Episodes, key_of, split_episodes
 from dreamer.data.sources import blaming, read_episodes
 from dreamer.data.tasks import Task
 from dreamer.envs.gym_spaces import read_spaces
 from dreamer.errors import DreamerError, import_extra
 from dreamer.settings.config import EnvConfig
+from dreamer.settings.schema import flatten
 from dreamer.spaces import Spaces
 
 PARTS = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -55,16 +56,13 @@ class MinariDataset:
         return read_episodes(self._episodes(spaces), spaces, repeat, time_limit, rows)
 
     def _episodes(self, spaces: Spaces) -> Iterator[tuple[str, Episodes]]:
-        unread = [
-            f for f in spaces.observations if f.kind == "excluded" and f not in spaces.mask_fields
-        ]
+        unread = {key_of("observations", f.path) for f in {*spaces.observations} - {*spaces.needed}}
         with self._explained():
             for episode in self._dataset.iterate_episodes():
-                arrays = {"action_repeat": np.asarray(self._repeat)}
-                for part in PARTS:
-                    arrays |= flattened(part, getattr(episode, part))
-                for field in unread:
-                    arrays.pop(key_of("observations", field.path), None)
+                parts = {part: getattr(episode, part) for part in PARTS}
+                leaves = flatten(parts, lambda _, part: isinstance(part, dict | tuple))
+                leaves["action_repeat"] = self._repeat
+                arrays = {k: np.asarray(value) for k, value in leaves.items() if k not in unread}
                 with blaming(origin := f"{self._folder}, episode {episode.id}"):
                     episodes = split_episodes(arrays)
                 yield origin, episodes

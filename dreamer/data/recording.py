@@ -55,20 +55,13 @@ class Recorded:
         self._env, self._folder, self._codec = env, folder, Codec(spaces := folder.spaces)
         self.spaces, self.seconds_per_step = env.spaces, env.seconds_per_step
         self.render, self.close = env.render, env.close
-        self._observed = [
-            f for f in spaces.observations if f.kind != "excluded" or f in spaces.mask_fields
-        ]
+        self._observed = spaces.needed
+        self.seed: int | None = None  # Of the next reset.
         self._arrays: dict[str, list[Any]] = {}
 
-    @property
-    def seed(self) -> int | None:
-        return self._env.seed  # type: ignore[attr-defined]
-
-    @seed.setter
-    def seed(self, seed: int) -> None:
-        self._env.seed = seed  # type: ignore[attr-defined]
-
     def reset(self) -> Any:
+        if self.seed is not None:
+            self._env.seed, self.seed = self.seed, None  # type: ignore[attr-defined]
         self._arrays, self._observation = {}, self._env.reset()
         self._add(self._leaves("observations", self._observed, self._observation))
         return self._observation

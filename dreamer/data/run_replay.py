@@ -44,7 +44,8 @@ class RunReplay:
             if theirs.keep_normalizers and spaces.bypassed:
                 raise Misfit(
                     f"it was collected with {' and '.join(spaces.bypassed)} left on, so its rows "
-                    "are in units that no instance has any more. Collect them again."
+                    "are in units that no instance has any more. Collect them again; or, if it "
+                    "had no such wrapper, remove this run's."
                 )
             calls = self._checkpoint.spaces.calls_per_action(theirs.action_repeat)
             check_repeat(calls * spaces.frameskip, repeat, spaces)
@@ -94,16 +95,12 @@ def _check_same_rows(theirs: Spaces, ours: Spaces) -> None:
         return [dataclasses.replace(field, dtype="") for field in (*fields, *spaces.actions)]
 
     def listed(spaces: Spaces) -> str:
-        observed = (f for f in spaces.observations if f.kind != "excluded")
-        return ", ".join(
-            [
-                *(f"'{f.name()}' {list(f.shape)} as {f.kind}" for f in observed),
-                *(
-                    f"'{f.name('action')}' {list(f.shape)} from {min(f.low):g} to {max(f.high):g}"
-                    for f in spaces.actions
-                ),
-            ]
-        )
+        observed = [f"'{f.name()}' {list(f.shape)} as {f.kind}" for f in spaces.included]
+        acted = [
+            f"'{f.name('action')}' {list(f.shape)} from {min(f.low):g} to {max(f.high):g}"
+            for f in spaces.actions
+        ]
+        return ", ".join(observed + acted)
 
     if reading(theirs) != reading(ours):
         raise Misfit(

@@ -102,5 +102,6 @@ def _settle_dones(
     log.warning(
         "'dones' does not tell a time limit from a true ending. By their lengths, %d episodes "
         "count as timed out and %d as ended. Save 'truncations' too, to be exact.",
-        *(timed_out.sum(), unsure.sum() - timed_out.sum()),
+        timed_out.sum(),
+        unsure.sum() - timed_out.sum(),
     )

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, utils
 
 from dreamer.envs.codec import Codec, WithMask, as_array, leaf, pick
 from dreamer.envs.gym import SEEDS, checked_reset, checked_step, find_method, frame_rate, rendered
-from dreamer.envs.gym_spaces import mask_names, read_spaces
+from dreamer.envs.gym_spaces import names_beside, read_spaces
 from dreamer.envs.info import info_of_copy
 from dreamer.envs.making import no_arguments
 from dreamer.envs.protocol import Transition
@@ -49,9 +49,7 @@ class Batched:
         self.spaces = read_spaces(
             self.observation_space, getattr(env, "single_action_space", None), config, "single_"
         )
-        self._batch_space = gymnasium.vector.utils.batch_space(
-            env.single_observation_space, self.size
-        )
+        self._batch_space = utils.batch_space(env.single_observation_space, self.size)
         mode = env.metadata.get("autoreset_mode", NEXT_STEP)
         self._mode = getattr(mode, "value", mode)
         if self._mode not in (NEXT_STEP, SAME_STEP, DISABLED):
@@ -60,8 +58,7 @@ class Batched:
         # A wrapper may transform the reward of a reset too, so the mode shows only beneath them.
         self._bare_step, self.unwrapped.step = self.unwrapped.step, self._watched_step
         self._reset_was_a_step = False
-        beside = self.spaces.action_classes and not self.spaces.mask_keys
-        self._mask_names = mask_names(config) if beside else ()
+        self._mask_names = names_beside(self.spaces, config)
         self._mask_method = _mask_method(env) if "action_masks" in self._mask_names else None
         self._latest: list[Any] = []
         self._doubts_left = DOUBTED_ENDINGS
@@ -130,7 +127,6 @@ class Batched:
         codec, generator = Codec(self.spaces.with_mask(masked)), np.random.default_rng(0)
         actions = [action, *(codec.random_action(other, generator) for other in self._latest[1:])]
         space = self._env.single_action_space
-        utils: Any = gymnasium.vector.utils
         arrivals = self.step_all(
             utils.concatenate(space, actions, utils.create_empty_array(space, self.size))
         )
@@ -156,7 +152,7 @@ class Batched:
     def _split(self, batch: Any, info: Mapping[str, Any]) -> list[Any]:
         if len(self._clocks) < 2 and ATARI_CLOCK in (info or {}) and self._config.atari_frames:
             self._clocks.append(int(info[ATARI_CLOCK][0]))
-        observations = list(gymnasium.vector.utils.iterate(self._batch_space, batch))
+        observations = list(utils.iterate(self._batch_space, batch))
         name = next((name for name in self._mask_names if name in info), None)
         if name:
             given = info.get(f"_{name}", [True] * self.size)
@@ -171,7 +167,7 @@ class Batched:
 
     def _doubt_finals(self, finals: list[Any], starts: list[Any], ended: np.ndarray) -> None:
         """Gymnasium's own batches do not copy a final observation before they reset."""
-        fields = [field for field in self.spaces.observations if field.kind != "excluded"]
+        fields = self.spaces.included
         for i in np.flatnonzero(ended):
             if self._doubts_left <= 0 or finals[i] is None:
                 return
@@ -202,7 +198,7 @@ class Batched:
 def _mask_method(env: Any) -> Any:
     """Gives each copy's mask: the batch's own `action_masks`, or that of the copies in it."""
     inner = env.unwrapped
-    joined = isinstance(inner, gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv)
+    joined = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
     if joined and all(inner.call("has_wrapper_attr", "action_masks")):
         return lambda: inner.call("action_masks")
     return find_method(env, "action_masks")

@@ -1,6 +1,7 @@
 """Three benchmarks of games as Gymnasium environments, each under its published protocol."""
 
 import re
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
@@ -106,16 +107,10 @@ def atari_advice(env_id: str) -> str:
     if not found:
         return ""
     game = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", found[2]).lower()
-    if not (found[1] or found[3] or game in _installed_games()):
+    roms = find_spec("ale_py") and import_extra("ale_py.roms", "atari").get_all_rom_ids()
+    if not (found[1] or found[3] or game in (roms or ())):
         return ""
     return f" For Atari, use env=atari env.task={game}, or else env.id=ale_py:{env_id}."
-
-
-def _installed_games() -> list[str]:
-    try:
-        return import_extra("ale_py.roms", "atari").get_all_rom_ids()
-    except DreamerError:
-        return []
 
 
 def _check_game(game: str, suite: str, games: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dreamer.envs import mistakes
 from dreamer.envs.codec import WithMask, as_array
-from dreamer.envs.gym_spaces import mask_names, read_spaces
+from dreamer.envs.gym_spaces import names_beside, read_spaces
 from dreamer.envs.making import no_arguments
 from dreamer.envs.protocol import Transition
 from dreamer.envs.rendering import as_rgb
@@ -39,11 +39,8 @@ class Gymnasium:
         self.spaces = read_spaces(
             self.observation_space, getattr(env, "action_space", None), config
         )
-        beside = self.spaces.action_classes and not self.spaces.mask_keys
-        self._mask_names = mask_names(config) if beside else ()
-        self._mask_method = None
-        if beside and config.action_mask in ("auto", "action_masks"):
-            self._mask_method = find_method(env, "action_masks")
+        self._mask_names = names_beside(self.spaces, config)
+        self._mask_method = "action_masks" in self._mask_names and find_method(env, "action_masks")
 
     def reset(self) -> Any:
         seed, self.seed = self.seed, None

@@ -32,13 +32,18 @@ def read_spaces(observed: Any, acted: Any, config: EnvConfig, prefix: str = "") 
     keys = [
         field.name()
         for field in fields
-        for name in mask_names(config)
+        for name in _mask_names(config)
         if f".{name}." in f".{field.name()}." and spaces.action_classes
     ]
     return dataclasses.replace(spaces, masked=bool(keys), mask_keys=tuple(keys))
 
 
-def mask_names(config: EnvConfig) -> tuple[str, ...]:
+def names_beside(spaces: Spaces, config: EnvConfig) -> tuple[str, ...]:
+    """Under which a mask may come beside the observation, if it is not a part of it."""
+    return _mask_names(config) if spaces.action_classes and not spaces.mask_keys else ()
+
+
+def _mask_names(config: EnvConfig) -> tuple[str, ...]:
     if config.action_mask is None:
         return ()
     return MASK_NAMES if config.action_mask == "auto" else (config.action_mask,)
@@ -70,14 +75,8 @@ def _category(path: KeyPath, space: Any) -> Field | None:
         return None
     low = np.ravel(start).astype(np.int64)
     high = low + np.ravel(count) - 1
-    return Field(
-        path,
-        "category",
-        tuple(map(int, space.shape)),
-        space.dtype.name,
-        tuple(low.tolist()),
-        tuple(high.tolist()),
-    )
+    shape, dtype = tuple(map(int, space.shape)), space.dtype.name
+    return Field(path, "category", shape, dtype, tuple(low.tolist()), tuple(high.tolist()))
 
 
 def _observation(path: KeyPath, space: Any, config: EnvConfig) -> Field:

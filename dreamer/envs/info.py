@@ -5,18 +5,16 @@ from contextlib import suppress
 from typing import Any
 
 from dreamer.envs.codec import as_array
+from dreamer.settings.schema import flatten
 
 
-def numbers_in(info: Any, prefix: str = "") -> dict[str, float]:
+def numbers_in(info: Any) -> dict[str, float]:
     """Each entry of `info` that is one number or flag, by its dotted key."""
     found: dict[str, float] = {}
-    for key, value in info.items() if isinstance(info, Mapping) else ():
-        if isinstance(value, Mapping):
-            found |= numbers_in(value, f"{prefix}{key}.")
-            continue
+    for key, value in flatten(info).items() if isinstance(info, Mapping) else ():
         with suppress(TypeError, ValueError):  # Ragged.
             if (array := as_array(value)).size == 1 and array.dtype.kind in "fiub":
-                found[f"{prefix}{key}"] = float(array.item())
+                found[key] = float(array.item())
     return found
 
 

@@ -81,12 +81,7 @@ def covers(name: str, key: str) -> bool:
 
 
 def box_action(
-    path: KeyPath,
-    shape: tuple[int, ...],
-    dtype: Any,
-    low: Any,
-    high: Any,
-    config: EnvConfig,
+    path: KeyPath, shape: tuple[int, ...], dtype: Any, low: Any, high: Any, config: EnvConfig
 ) -> Field:
     """A field for continuous actions. `env.action_range` stands in for missing bounds."""
     field = Field(path, "vector", shape, np.dtype(dtype).name)
@@ -98,10 +93,7 @@ def box_action(
                 f"Action '{field.name('action')}' is unbounded. State the range to use, "
                 "for example env.action_range=[-1,1]."
             )
-        low, high = (
-            np.where(no_low, config.action_range[0], low),
-            np.where(no_high, config.action_range[1], high),
-        )
+        low[no_low], high[no_high] = config.action_range
         if (low > high).any():
             raise DreamerError(
                 f"env.action_range lies outside the bounds of action '{field.name('action')}'."

@@ -42,7 +42,7 @@ def trial(
     env: Any, codec: Codec, between: Callable[[], object] = lambda: None, steps: int = STEPS
 ) -> np.ndarray:
     """All that `env` observes and pays in the first steps from a fixed seed, flattened."""
-    fields = [field for field in codec.spaces.observations if field.kind != "excluded"]
+    fields = codec.spaces.included
     generator, numbers = np.random.default_rng(SEED), []
     seed_generators(SEED)
     env.seed = SEED

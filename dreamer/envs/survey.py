@@ -88,7 +88,7 @@ def _report(connection: Connection, config: EnvConfig, spaces: Spaces, seed: int
 
 
 def _survey(env: Environment, codec: Codec, seed: int) -> Survey:
-    fields = [field for field in codec.spaces.observations if field.kind != "excluded"]
+    fields = codec.spaces.included
     bounds = {field.name(): _bounds(env, field) for field in fields}
     extents = {
         field.name(): Extent(
