@@ -70,7 +70,7 @@ def passed(key: str, label: str, value: Any, code: Any) -> Passed:
     return Passed.of(PASSED + label, file.getvalue())
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     """Stores the environment variables by name, so that whoever loads them gets their own."""
 
     def reducer_override(self, value: Any) -> Any:
