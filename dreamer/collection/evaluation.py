@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import os
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from dreamer.collection.acting import Acting
-from dreamer.collection.stepper import Episode
+from dreamer.collection.stepper import FLOAT32_MAX, Episode
 from dreamer.envs.codec import Codec, pick
 from dreamer.envs.info import numbers_in
 from dreamer.envs.lifetime import (
@@ -96,7 +95,7 @@ def _play(
             transition = env.step(pick(actions, index))
             totals[index] += float(transition.reward)
             lengths[index] += 1
-            if not math.isfinite(totals[index]):
+            if not abs(float(transition.reward)) <= FLOAT32_MAX:  # As training holds it.
                 raise DreamerError(
                     f"{config.env.name} gave a reward of {float(transition.reward)} at step "
                     f"{lengths[index]}, so the episode has no return. Make its rewards finite."

@@ -67,6 +67,7 @@ class Trace:
         finished, self._profile = self._profile, None
         finished.stop()
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.unlink(missing_ok=True)  # Or the profiler might write through a link.
         finished.export_chrome_trace(str(self._path))
         costs = sorted(finished.key_averages(), key=lambda event: -event.self_cpu_time_total)
         lines = [

@@ -3,7 +3,6 @@
 import functools
 import logging
 import math
-import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -123,9 +122,10 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Call
         evaluator = Evaluator(config, spaces, borrow)
         launch.callback(evaluator.close)
         best = Best(plan, folder, learner)
-        evaluations = Evaluations(config, evaluator, best, learner, monitor, launch.stop)
+        enabled = config.eval.episodes > 0 and config.env.suite != "none"
+        evaluations = Evaluations(enabled, evaluator, best, learner, monitor, launch.stop)
         reports = Reports(
-            config, folder, updates, replay.storage, monitor, evaluations, launch.stop
+            config, folder, updates, replay.storage, evaluations, monitor, launch.stop
         )
     supervisor, phases = Supervisor(ranks, launch.stop, updates, monitor, snapshots, reports), []
     if plan.logged:
@@ -191,12 +191,8 @@ def _introduce(plan: Plan, learner: Learner) -> None:
 
 
 def _traces_folder(config: Config, folder: HeldFolder) -> Path:
-    """Profilers write into whatever has a trace's name, so a link there has to go."""
+    """Ray's workers may not be able to use this process's handle of the folder."""
     traces = own_folder(folder.path / "profile")
-    for path in traces.glob("*.json"):
-        shared = path.is_symlink() or path.stat().st_nlink > 1
-        if shared and re.fullmatch(r"learner|worker\d+", path.stem):
-            path.unlink()
     return folder.location / traces.name if config.collector.kind == "ray" else traces
 
 

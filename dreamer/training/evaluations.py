@@ -1,9 +1,10 @@
-"""The evaluations of a training run: whose weights play, and who hears of the result."""
+"""The evaluations of a training run: whose weights play, and who is told the result."""
 
 import functools
 import statistics
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -11,66 +12,57 @@ from dreamer.collection.evaluation import Evaluator
 from dreamer.collection.stepper import Episode
 from dreamer.learning.learner import Learner
 from dreamer.loggers.monitor import Monitor
-from dreamer.settings.config import Config
 from dreamer.system.signals import StopSignal
 from dreamer.training.best import Best
 
-Hearer = Callable[[list[Episode]], None]
+Callback = Callable[[list[Episode]], None]
 
 
+@dataclass
 class Evaluations:
-    def __init__(
-        self,
-        config: Config,
-        evaluator: Evaluator,
-        best: Best,
-        learner: Learner,
-        monitor: Monitor,
-        stop: StopSignal,
-    ) -> None:
-        self._enabled = config.eval.episodes > 0 and config.env.suite != "none"
-        self._evaluator, self._best, self._learner = evaluator, best, learner
-        self._monitor, self._stop = monitor, stop
-        self._waiting: deque[tuple[Tensor, Hearer]] = deque()
-        self._hearer: Hearer  # Of the episodes under way.
+    enabled: bool
+    evaluator: Evaluator
+    best: Best
+    learner: Learner
+    monitor: Monitor
+    stop: StopSignal
+
+    def __post_init__(self) -> None:
+        self._waiting: deque[tuple[Tensor, Callback]] = deque()
+        self._callback: Callback  # For the episodes under way.
 
     @property
     def busy(self) -> bool:
-        return self._evaluator.busy or bool(self._waiting)
+        return self.evaluator.busy or bool(self._waiting)
 
     @property
     def outdated(self) -> bool:
         """Whether the present weights are yet to be evaluated."""
-        counters = self._monitor.counters
-        return self._enabled and counters.evaluated_at != counters.frames
+        return self.enabled and self.monitor.counters.evaluated_at != self.monitor.counters.frames
 
     def start(self) -> None:
         """Takes the present weights, which `advance` lets play."""
-        if not self._enabled:
-            return
-        if (rival := self._best.rival) is not None:
-            self._waiting.append((rival, lambda played: self._best.score_rival(_mean(played))))
-        self._best.nominate(self._monitor.state_dict())
-        record = functools.partial(self._record, self._monitor.counters.frames)
-        self._waiting.append((self._learner.policy().cpu(), record))
+        if (rival := self.best.rival) is not None:
+            self._waiting.append((rival, lambda played: self.best.score_rival(_mean(played))))
+        self.best.nominate(self.monitor.state_dict())
+        record = functools.partial(self._record, self.monitor.counters.frames)
+        self._waiting.append((self.learner.policy().cpu(), record))
 
     def advance(self) -> None:
-        self._collect()
-        while self._waiting and not self._evaluator.busy:
-            weights, self._hearer = self._waiting.popleft()
-            with self._monitor.timers("reporting"), self._stop.interruptible():
-                self._evaluator.start(weights)  # Inline, it plays here.
-            self._collect()
-
-    def _collect(self) -> None:
-        if episodes := self._evaluator.result():
-            self._hearer(episodes)
+        while True:
+            if episodes := self.evaluator.result():
+                self._callback(episodes)
+            if self.evaluator.busy or not self._waiting:
+                return
+            weights, self._callback = self._waiting.popleft()
+            with self.monitor.timers("reporting"), self.stop.interruptible():
+                self.evaluator.start(weights)  # Inline, it plays here.
 
     def _record(self, frames: int, episodes: list[Episode]) -> None:
         try:
-            self._best.judge(_mean(episodes))
+            self.best.judge(_mean(episodes))
         finally:
-            self._monitor.evaluated(frames, episodes)
+            self.monitor.evaluated(frames, episodes)
 
 
 def _mean(episodes: list[Episode]) -> float:

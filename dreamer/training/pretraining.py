@@ -34,7 +34,7 @@ def pretrain(config: Config, supervisor: Supervisor, later_updates: float) -> bo
 
 
 def _report(reports: Reports, done: int, total: int) -> None:
-    reports.write_status()
+    reports.attempt(reports.write_status)
     line, status = f"{done:,}/{total:,} updates on logged data", reports.status
     if (error := status.get("data/held_out_error")) is not None:
         line += f"; model error {error:.3g} held out, {status['data/trained_error']:.3g} trained on"

@@ -72,7 +72,8 @@ class Supervisor:
 
     def _finish(self) -> None:
         self.report(Reports.finish)
-        if self.ranks.share(bool(self.reports and self.reports.evaluation_remains))[0]:
+        evaluations = self.reports and self.reports.evaluations
+        if self.ranks.share(bool(evaluations and (evaluations.busy or evaluations.outdated)))[0]:
             self._save()  # An evaluation can take hours, and the training must not depend on it.
         self.report(Reports.evaluate_last)
 

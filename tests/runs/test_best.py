@@ -118,7 +118,7 @@ def test_the_best_is_evaluated_in_other_episodes_than_those_that_chose_it(tmp_pa
     assert len({*choosing, *fresh}) == 6
 
 
-@pytest.mark.parametrize("reward", ["nan", "inf"])
+@pytest.mark.parametrize("reward", ["nan", "inf", "1e+300"])
 def test_a_reward_that_is_not_finite_fails_an_evaluation_aloud(tmp_path, reward, caplog):
     dreamer.fit(Lottery, tmp_path, settings=QUICK | {"env.kwargs.spoilt": reward})
     assert f"Evaluation failed. Lottery gave a reward of {reward} at step 150" in caplog.text
