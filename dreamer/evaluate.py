@@ -6,6 +6,7 @@ A run that learnt offline with no environment takes one as train does: env=gym e
 import functools
 import json
 import logging
+import math
 import statistics
 import sys
 from contextlib import closing
@@ -105,7 +106,8 @@ def main() -> None:
         log.warning("%s", problem)
     returns = [episode.total_reward for episode in episodes]
     summary = {"return_mean": statistics.fmean(returns), "return_std": statistics.pstdev(returns)}
-    info = mean_info([episode.info for episode in episodes], config.log.info)
+    means = mean_info([episode.info for episode in episodes], config.log.info)
+    info = {key: m if math.isfinite(m) else None for key, m in means.items()}  # JSON has no NaN.
     print(
         json.dumps(
             info

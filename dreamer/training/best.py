@@ -38,7 +38,7 @@ class Best:
     def __init__(self, plan: Plan, folder: HeldFolder, learner: Learner) -> None:
         self._plan, self._folder, self._learner = plan, folder, learner
         self._candidate: tuple[dict[str, Any], dict[str, Tensor]] = ({}, {})
-        self._return, self._scored_otherwise = -math.inf, False
+        self._return, self._keep_stored = -math.inf, False
         self.rival: Tensor | None = None  # Flat acting weights, until they have a return.
         if not plan.checkpoint:  # Any that is there belongs to a start that was never saved.
             self._checkpoints.supersede()
@@ -46,11 +46,12 @@ class Best:
             stored = self._checkpoints.newest_intact()
         except DreamerError:
             log.warning("The best checkpoint is damaged; the next evaluation will replace it.")
+            self._keep_stored = True  # Its weights may be whole.
             return
         if stored and self._is_comparable(stored):
             self._return = stored.content["return"]
         elif stored:
-            self.rival, self._scored_otherwise = self._policy_of(stored), True
+            self.rival, self._keep_stored = self._policy_of(stored), True
 
     @property
     def _checkpoints(self) -> Checkpoints:
@@ -77,9 +78,9 @@ class Best:
             about |= {"counters": counters, "return": mean_return}
             self._checkpoints.write(about, weights, pickles(config))
             self._return = mean_return
-            if self._scored_otherwise:
+            if self._keep_stored:
                 self._checkpoints.supersede(but_newest=1)
-                self._scored_otherwise = False
+                self._keep_stored = False
             self._checkpoints.keep_newest(1)
 
     def _is_comparable(self, stored: Checkpoint) -> bool:

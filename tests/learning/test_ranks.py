@@ -1,6 +1,7 @@
 import signal
 
 import pytest
+from logs import PENDULUM, play, save
 from support import (
     LOOPBACK,
     PATIENCE,
@@ -66,10 +67,12 @@ def test_a_dead_rank_ends_the_job_and_it_resumes_with_as_many_ranks(tmp_path):
     assert counters["updates"] == pytest.approx(counters["steps"] / 32, abs=4)
 
 
-def test_ranks_wait_for_evaluations_that_outlast_their_timeout(tmp_path):
+def test_ranks_share_both_phases_and_wait_for_evaluations_that_outlast_their_timeout(tmp_path):
     entry = [*torchrun(), TESTS / "sabotaged_train.py"]
-    settings = (*toy("Counter"), "collector=inline", "compile=false", "env.instances=many")
-    evaluations = ("eval.episodes=1", "eval.every_frames=200")
+    logs = save(tmp_path / "logs", [play("Pendulum-v1", 0, max_episode_steps=40)])
+    settings = (*PENDULUM, "collector=inline", "compile=false", "env.instances=many")
+    settings += (f"data.path={logs}", "data.updates=3")
+    evaluations = ("eval.episodes=1", "eval.every_frames=200", "eval.max_steps=5")
     environment = LOOPBACK | {"SABOTAGE": "slow_evaluation"}
     with training(
         tmp_path / "run", *settings, *evaluations, entry=entry, environment=environment

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -91,6 +92,14 @@ def test_so_does_one_from_another_environment_and_it_stands_until_it_has_a_score
     assert_identical(best_weights(tmp_path), evaluated[3])
 
 
+def test_a_damaged_best_is_set_aside_by_the_next(run_dir):
+    (load_newest(run_dir, "best").path / "manifest.json").write_text("{")
+    damaged = files_in(run_dir / "best")
+    (weights,) = fit_scoring([[1]], run_dir, frames=192)
+    assert_identical(best_weights(run_dir), weights)
+    assert files_in(run_dir / "superseded/1/best") == damaged
+
+
 class Lottery(Counter):
     """Its return depends on the seed alone. With `spoilt`, that is the reward of evaluations."""
 
@@ -99,10 +108,11 @@ class Lottery(Counter):
         self.spoilt, self.steps = spoilt, 0
 
     def step(self, action):
-        observation, _, *rest = super().step(action)
+        observation, _, *ends, _ = super().step(action)
         self.steps += 1
         late = self.spoilt and self.steps == 150  # No instance of training gets that far.
-        return observation, float(self.spoilt) if late else self.np_random.random(), *rest
+        reward = float(self.spoilt) if late else self.np_random.random()
+        return observation, reward, *ends, {"success": math.nan}
 
 
 def test_the_best_is_evaluated_in_other_episodes_than_those_that_chose_it(tmp_path):
@@ -110,7 +120,8 @@ def test_the_best_is_evaluated_in_other_episodes_than_those_that_chose_it(tmp_pa
 
     def returns(*words):
         words = (f"run_dir={tmp_path}", "episodes=2", "video=false", *words)
-        return json.loads(run_main(evaluate, *words))["returns"]
+        # The constant would be NaN, which is not JSON.
+        return json.loads(run_main(evaluate, *words), parse_constant=pytest.fail)["returns"]
 
     choosing = returns()
     assert sum(choosing) / 2 == pytest.approx(values(run.metrics(), "eval/return")[-1])
@@ -122,7 +133,7 @@ def test_the_best_is_evaluated_in_other_episodes_than_those_that_chose_it(tmp_pa
 def test_a_reward_that_is_not_finite_fails_an_evaluation_aloud(tmp_path, reward, caplog):
     dreamer.fit(Lottery, tmp_path, settings=QUICK | {"env.kwargs.spoilt": reward})
     assert f"Evaluation failed. Lottery gave a reward of {reward} at step 150" in caplog.text
-    with pytest.raises(DreamerError, match=f"reward of {reward} at step 150"):
+    with pytest.raises(DreamerError, match=re.escape(f"reward of {reward} at step 150")):
         run_main(evaluate, f"run_dir={tmp_path}", "video=false")
 
 
