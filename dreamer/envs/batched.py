@@ -127,9 +127,8 @@ class Batched:
         codec, generator = Codec(self.spaces.with_mask(masked)), np.random.default_rng(0)
         actions = [action, *(codec.random_action(other, generator) for other in self._latest[1:])]
         space = self._env.single_action_space
-        arrivals = self.step_all(
-            utils.concatenate(space, actions, utils.create_empty_array(space, self.size))
-        )
+        empty: Any = utils.create_empty_array(space, self.size)
+        arrivals = self.step_all(utils.concatenate(space, actions, empty))
         self._latest = [t.observation if t and start is None else start for t, start in arrivals]
         assert arrivals[0].transition, "Callers reset after the last step."
         return arrivals[0].transition

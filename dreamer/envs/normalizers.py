@@ -60,7 +60,7 @@ def bypass_normalizers(env: Any, kinds: list[Kind]) -> tuple[str, ...]:
     for layer, _ in layers(env):
         if isinstance(layer, vector.AsyncVectorEnv):
             _check_copies(layer)
-    found, bypassed = [], []
+    found, bypassed = list[str](), list[Any]()
     for kind in kinds:
         for normalizer, outer in _running(env, kind):
             found.append(kind.name)
