@@ -86,7 +86,7 @@ def test_a_batch_of_atari_counts_the_emulators_frames():
 def test_a_run_of_an_atari_id_keeps_to_its_frames_and_serves_as_data(tmp_path):
     pytest.importorskip("ale_py")
     task = (*PONG, "env.kwargs.obs_type=ram", "env.instances=many")
-    rows = train_here(tmp_path, *task, *SHORT, "frames=64", "train_ratio=0")
+    rows = train_here(tmp_path, *task, *SHORT, "frames=80", "train_ratio=0")
     assert (rows[-1]["frames"], rows[-1]["steps"]) == (92, 23)  # Three rollouts, less a reset.
     assert load_policy(tmp_path).action_repeat == 1
     spaces = probed(*task, "env.action_repeat=8").spaces
