@@ -29,7 +29,7 @@ class PolicyCheck:
         if not self._latest.changed():
             return
         agent, edited, names = self._agent, _snapshot(self._agent), self._as_built.changed()
-        rows = {key: batch[key][:, 0] for key in READ_KINDS if key in batch}
+        rows = {key: column[:, 0] for key, column in batch.items() if key in READ_KINDS}
         try:
             weights, (own,) = torch.cat(agent.acting_tensors()), _act(agent, rows)
             self._as_built.restore()
