@@ -93,7 +93,7 @@ def _snapshot(networks: Networks) -> Snapshot:
 
 
 @torch.no_grad()
-def _act(networks: Networks, observation: Mapping[str, Tensor], times: int = 1) -> list[np.ndarray]:
+def _act(networks: Networks, observation: Mapping[Any, Tensor], times: int = 1) -> list[np.ndarray]:
     """[N, ...] for each time: all that acting works out from `observation` [N, ...]."""
     first = next(iter(observation.values()))
     rssm, actor, rows, device = networks.world.rssm, networks.actor, len(first), first.device

@@ -204,7 +204,8 @@ class Snapshot:
     def _watch_items(self, name: str, items: Any, owner: type | None = None) -> None:
         keyed = isinstance(items, dict | MappingProxyType)
         self._collections.append((name, owner, items, dict(items) if keyed else list(items)))
-        for key, value in items.items() if keyed else enumerate(items):
+        pairs: Any = items.items() if keyed else enumerate(items)
+        for key, value in pairs:
             if owner:  # Python calls an operator's method without naming it.
                 operator = key.startswith("__") and "init" not in key and callable(value)
                 self._members.append(
