@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dreamer.api.policy import load_controller
-from dreamer.cli.command import make_parser, read_arguments, run_command, settings_from
+from dreamer.cli.command import make_parser, read_arguments, run_command
 from dreamer.collection.evaluation import UNSEEN, play_episodes
 from dreamer.data.recording import EpisodeFolder, Recorded
 from dreamer.envs.isolated import Isolated
@@ -30,11 +30,13 @@ from dreamer.plots.video import VideoWriter
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_newest
 from dreamer.runs.compatibility import check_serves
 from dreamer.runs.files import own_folder, replacing
+from dreamer.settings.composition import Composer, resolve, resolve_stored
 from dreamer.settings.config import Config, EnvConfig
 from dreamer.settings.declaration import Count, Whole, section, setting
 from dreamer.settings.imports import PASSED
 from dreamer.settings.merging import NAMING_KEYS
 from dreamer.settings.overrides import split_override
+from dreamer.settings.schema import parse
 from dreamer.settings.trust import admit_code
 from dreamer.spaces import Spaces
 from dreamer.system.devices import configure_process
@@ -67,11 +69,12 @@ class Settings:
 def main() -> None:
     typed = read_arguments(make_parser("evaluate", __doc__, Settings)).overrides
     task = [word for word in typed if split_override(word)[0] in {*NAMING_KEYS, "env.obs"}]
-    settings = settings_from(Settings, [word for word in typed if word not in task])
+    composed = Composer(Settings, None, [word for word in typed if word not in task]).compose_one()
+    settings = parse(Settings, resolve(composed))
     configure_process(threads=1)
     # Unwinding closes the environment, which the default action of a signal would not.
     handle_signals(lambda number, _: sys.exit(128 + number) if number in STOPS else None)
-    checkpoint = _load(settings, task)
+    checkpoint = _load(settings, task, resolve_stored(composed)["env"]["kwargs"])
     config, spaces, controller = checkpoint.config, checkpoint.spaces, load_controller(checkpoint)
     frames = checkpoint.content["counters"]["frames"]
     # The episodes that chose the best checkpoint are the ones that it was lucky in.
@@ -119,8 +122,11 @@ def main() -> None:
         raise DreamerError(problem)
 
 
-def _load(settings: Settings, task: list[str]) -> Checkpoint:
-    """With the environment that `settings` and the overrides in `task` ask for in its config."""
+def _load(settings: Settings, task: list[str], kwargs: dict[str, Any]) -> Checkpoint:
+    """With the environment that `settings` and the overrides in `task` ask for in its config.
+
+    `kwargs` are those of `settings` in the stored form, where a secret is only a reference.
+    """
     path, content = checkpoint = load_newest(settings.run_dir, settings.checkpoint)
     config, wrappers = content["config"], settings.env.wrappers
     if config["env"]["suite"] == "none" and not task:
@@ -141,7 +147,7 @@ def _load(settings: Settings, task: list[str]) -> Checkpoint:
     if task:
         named = load_config([*task, f"env.action_repeat={config['env']['action_repeat']}"]).env
         config["env"] = asdict(named) | {"wrappers": config["env"]["wrappers"]}
-    config["env"]["kwargs"] |= settings.env.kwargs
+    config["env"]["kwargs"] |= kwargs
     return Checkpoint(path, content | {"config": config})
 
 

@@ -49,10 +49,7 @@ def make_parser(name: str, description: str | None, kind: type) -> argparse.Argu
 
 
 def read_settings(kind: type[T], name: str, description: str | None) -> T:
-    return settings_from(kind, read_arguments(make_parser(name, description, kind)).overrides)
-
-
-def settings_from(kind: type[T], typed: list[str]) -> T:
+    typed = read_arguments(make_parser(name, description, kind)).overrides
     return parse(kind, resolve(Composer(kind, None, typed).compose_one()))
 
 

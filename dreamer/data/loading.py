@@ -8,7 +8,7 @@ from dreamer.data.episode_files import EpisodeFiles
 from dreamer.data.minari_datasets import MinariDataset, find_minari_data
 from dreamer.data.run_replay import RunReplay
 from dreamer.data.sources import Source
-from dreamer.data.tasks import Task, warn_of_other_rewards
+from dreamer.data.tasks import Task, refuse_other_tasks
 from dreamer.errors import DreamerError, user_path
 from dreamer.records import block_bytes, row_layout
 from dreamer.replay.budget import readable_size
@@ -51,10 +51,10 @@ def read_source(
     source: Source, config: Config, spaces: Spaces, rank: int = 0, time_limit: int | None = None
 ) -> LoggedRows:
     """`time_limit` is the environment's, in frames."""
+    _check_rewards(config, source)
     _check_memory(config, source, spaces)
     rows = LoggedRows(config, spaces, 2 * source.steps, rank)
     count = source.read(spaces, config.env.action_repeat, time_limit, rows.storage.columns)
-    _compare_tasks(config, source)
     rows.adopt(count, hold_out=config.frames == 0)
     return rows
 
@@ -70,13 +70,15 @@ def restore_rows(checkpoint: Checkpoint, config: Config, rank: int) -> LoggedRow
     if damage:
         log.warning("Latents of logged rows were lost (%s). Computing them again.", damage[0])
     if checkpoint.config.env.suite == "none" != config.env.suite:
-        _compare_tasks(config)
+        _check_rewards(config)
     rows.saved_as = None if damage else entry
     return rows
 
 
-def _compare_tasks(config: Config, source: Source | None = None) -> None:
+def _check_rewards(config: Config, source: Source | None = None) -> None:
     """A run also holds the rows of its own `data.path`, and so on, as far as they can be found."""
+    if config.data.same_rewards or config.env.suite == "none":
+        return
     path, tasks = config.data.path, dict[str, list[Task]]()
     with suppress(DreamerError):
         while path and path not in tasks:
@@ -84,7 +86,7 @@ def _compare_tasks(config: Config, source: Source | None = None) -> None:
             tasks[path] = source.tasks
             path, source = source.logged_from if isinstance(source, RunReplay) else None, None
     for origin, logged in tasks.items():
-        warn_of_other_rewards(logged, config, origin)
+        refuse_other_tasks(logged, config, origin)
 
 
 def _check_memory(config: Config, source: Source, spaces: Spaces) -> None:

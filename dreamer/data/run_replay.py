@@ -31,8 +31,12 @@ class RunReplay:
         self._checkpoint = checkpoint = load_newest(path, key="data.path")
         self._entries = checkpoint.content.get("logged", [])[:1] + checkpoint.content["replay"]
         self.steps = sum(int(_lengths(entry).sum()) for entry in self._entries)
-        self.logged_from = checkpoint.config.data.path
-        self.tasks = [] if checkpoint.offline else [task_of(_with_pickles(checkpoint))]
+        config = checkpoint.config
+        # Whoever trained it has said that its logged rewards are those of its own task.
+        adopted = config.data.same_rewards and config.env.suite != "none"
+        self.logged_from = None if adopted else config.data.path
+        paid = adopted or not checkpoint.offline
+        self.tasks = [task_of(_with_pickles(checkpoint))] if paid else []
 
     def describe(self) -> tuple[Spaces, int | None]:
         return self._checkpoint.spaces, self._checkpoint.config.env.action_repeat

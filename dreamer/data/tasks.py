@@ -1,16 +1,14 @@
 """Tells whether logged rewards were paid by the task that a run learns."""
 
 import hashlib
-import logging
 import pprint
 from collections.abc import Iterable
 from typing import Any
 
+from dreamer.errors import DreamerError
 from dreamer.settings.config import Config
 from dreamer.settings.imports import Passed
 from dreamer.settings.stored import unresolved
-
-log = logging.getLogger(__name__)
 
 # A short digest of each setting that may change the rewards. A value itself may be a secret.
 Task = dict[str, str]
@@ -27,16 +25,14 @@ def task_of(config: Config) -> Task:
     }
 
 
-def warn_of_other_rewards(logged: Iterable[Task], config: Config, path: str) -> None:
-    ours, env = task_of(config), config.env
-    keys = {key for theirs in logged for key, _ in theirs.items() ^ ours.items()}
-    if keys and env.suite != "none":
-        log.warning(
-            "The logged rewards of %s were paid under other values of %s. They are learnt as "
-            "those of %s, so if they differ, give the same settings or collect the data again.",
-            path,
-            ", ".join(sorted(keys)),
-            env.name,
+def refuse_other_tasks(logged: Iterable[Task], config: Config, path: str) -> None:
+    ours = task_of(config)
+    if keys := {key for theirs in logged for key, _ in theirs.items() ^ ours.items()}:
+        raise DreamerError(
+            f"The logged rewards of {path} were paid under other values of "
+            f"{', '.join(sorted(keys))}, so they may not be those of {config.env.name}. Give the "
+            "same settings, or collect the data again; or, if these make no difference to the "
+            "rewards, add data.same_rewards=true."
         )
 
 

@@ -98,6 +98,7 @@ class DataConfig:
     updates: Whole | None = setting(None, "on them alone, before any collection; null is 1,000")
     share: Fraction = setting(0.25, "of each batch, once there are collected rows")
     cloning: NonNegative = setting(0.02, "how strongly the actor is held to the logged actions")
+    same_rewards: bool = setting(False, "its rewards are this task's, though env settings differ")
 
     @property
     def first_updates(self) -> int:

@@ -34,6 +34,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "data.updates": None,
     "data.share": 0.25,
     "data.cloning": 0.02,
+    "data.same_rewards": False,  # Rows that a run has taken in are not checked again.
     "model.encoders": {},
     "learner.terms": {},
     "model.ensemble.members": 0,
