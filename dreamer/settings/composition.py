@@ -193,6 +193,11 @@ def resolve_stored(composed: DictConfig) -> dict[str, Any]:
             with_references(parent, name, section[name], key),
             lambda leaf: leaf if isinstance(leaf, Granted) else pack(leaf),
         )
+        if key == "env.kwargs" and isinstance(section[name], Granted):  # No checkpoint would open.
+            raise DreamerError(
+                "env.kwargs as a whole cannot come from an environment variable. Give each "
+                "argument its own, as in env.kwargs.key=${oc.env:NAME}."
+            )
     return settings
 
 

@@ -158,6 +158,12 @@ env:
     assert stored_form(from_stored(for_a_policy)) == stored_form(config)
 
 
+def test_one_variable_cannot_stand_for_all_of_kwargs(monkeypatch):
+    monkeypatch.setenv("ARGUMENTS", "{a: 1}")
+    with pytest.raises(DreamerError, match="Give each argument its own"):
+        load_config(["env.kwargs=${oc.decode:${oc.env:ARGUMENTS}}"])
+
+
 def test_a_run_that_stored_the_value_resumes_under_the_reference():
     assert not changes(load_config([f"env.kwargs.key={SECRET}"]), load_config([KEY]))
 
