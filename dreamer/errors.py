@@ -4,7 +4,8 @@ import difflib
 import errno
 import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -42,6 +43,15 @@ def explain(error: OSError) -> str:
     fix = next((fix for numbers, fix in _FIXES.items() if error.errno in numbers), "")
     cause = error.strerror or str(error).strip().partition("\n")[0]
     return f"{cause}{f': {path}' if path else ''}. {fix}".rstrip()
+
+
+@contextmanager
+def os_errors_as(failure: str) -> Iterator[None]:
+    """Raises an OSError as a DreamerError that starts with the sentence `failure`."""
+    try:
+        yield
+    except OSError as error:
+        raise DreamerError(f"{failure} {explain(error)}") from None
 
 
 def user_path(typed: str | Path) -> Path:

@@ -37,7 +37,6 @@ from dreamer.settings.imports import PASSED
 from dreamer.settings.merging import NAMING_KEYS
 from dreamer.settings.overrides import split_override
 from dreamer.settings.schema import parse
-from dreamer.settings.trust import admit_code
 from dreamer.spaces import Spaces
 from dreamer.system.devices import configure_process
 from dreamer.system.signals import STOPS, handle_signals
@@ -127,28 +126,27 @@ def _load(settings: Settings, task: list[str], kwargs: dict[str, Any]) -> Checkp
 
     `kwargs` are those of `settings` in the stored form, where a secret is only a reference.
     """
-    path, content = checkpoint = load_newest(settings.run_dir, settings.checkpoint)
-    config, wrappers = content["config"], settings.env.wrappers
-    if config["env"]["suite"] == "none" and not task:
+    checkpoint = load_newest(settings.run_dir, settings.checkpoint)
+    env, wrappers = checkpoint.content["config"]["env"], settings.env.wrappers
+    if env["suite"] == "none" and not task:
         raise DreamerError(
             "The run learnt from logged episodes alone. Name the environment to play in, such as "
             "env=walker or env=gym env.id=Pendulum-v1."
         )
-    if config["env"]["suite"] != "none" and task:
+    if env["suite"] != "none" and task:
         raise DreamerError(
             f"The run has its environment, {checkpoint.config.env.name}; drop {' '.join(task)}."
         )
     if wrappers is not None:
-        config["env"]["wrappers"] = wrappers
+        env["wrappers"] = wrappers
     own = [("env.wrappers", each) for each in wrappers or () if not each.startswith(PASSED)]
-    config = admit_code(
-        config, checkpoint.run_dir, settings.trust, ("env", "model"), own, code=checkpoint.code
-    )
+    checkpoint = checkpoint.admitted(settings.trust, ("env", "model"), own)
+    env = checkpoint.content["config"]["env"]
     if task:
-        named = load_config([*task, f"env.action_repeat={config['env']['action_repeat']}"]).env
-        config["env"] = asdict(named) | {"wrappers": config["env"]["wrappers"]}
-    config["env"]["kwargs"] |= kwargs
-    return Checkpoint(path, content | {"config": config})
+        named = load_config([*task, f"env.action_repeat={env['action_repeat']}"]).env
+        env |= asdict(named) | {"wrappers": env["wrappers"]}
+    env["kwargs"] |= kwargs
+    return checkpoint
 
 
 def _make_fitting(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -18,7 +19,6 @@ from dreamer.cli.output import write_output
 from dreamer.errors import DreamerError, suggest, user_path
 from dreamer.plots.curves import Curve, Task, find_runs, run_curves, stored_config
 from dreamer.plots.published import plain, reference_curves
-from dreamer.plots.text import keep_literal
 from dreamer.settings.declaration import setting
 
 log = logging.getLogger("dreamer.plot")  # As a command, its name is `__main__`.
@@ -38,6 +38,8 @@ class Settings:
     methods: list[str] = setting([], "those of the reference to draw, as [bro,sac]; all if empty")
 
 
+# Users' text stays as written. Matplotlib would take `$5_to_$9` for a formula.
+@rc_context({"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False})
 def draw(
     ours: dict[Task, list[Curve]], published: dict[Task, list[Curve]], x: str, metric: str
 ) -> Any:
@@ -59,11 +61,10 @@ def draw(
         for curve in in_view:
             colour, marker = method_looks[curve.label]
             shown = np.s_[: curve.x.searchsorted(end) + 1]  # Later scores must not set the scale.
+            part = Curve(curve.label, *(values[shown] for values in curve[1:]))
+            band = len(in_view) <= MOST_BANDS
             method_lines[curve.label] = _add(
-                axes,
-                Curve(curve.label, *(values[shown] for values in curve[1:])),
-                len(in_view) <= MOST_BANDS,
-                **{"color": colour, "ls": "--", "marker": marker, "lw": 1, "ms": 3, "zorder": 1.5},
+                axes, part, band, color=colour, ls="--", marker=marker, lw=1, ms=3, zorder=1.5
             )
         axes.set(xlabel=x, ylabel=metric, xlim=(0, end))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -78,7 +79,6 @@ def draw(
             frameon=False,
         )
         figure.set_figheight(3.4 * rows + 0.2 * math.ceil(len(method_lines) / (3 * columns)))
-    keep_literal(figure)
     return figure
 
 

@@ -44,21 +44,14 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = make_parser("train", __doc__, Config)
     add = parser.add_argument
     add("-m", "--multirun", action="store_true", help="one run for each of key=a,b,c")
-    add(
-        *("-cd", "--config-dir", "-cp", "--config-path"),
-        action="append",
-        default=[],
-        metavar="DIR",
-        help="holds your own files, and env/, recipe/ or experiment/ folders",
-    )
+    names = ("-cd", "--config-dir", "-cp", "--config-path")
+    holds = "holds your own files, and env/, recipe/ or experiment/ folders"
+    add(*names, action="append", default=[], metavar="DIR", help=holds)
     add("-cn", "--config-name", default="train", metavar="NAME", help="a file in place of train")
     add("-c", "--cfg", choices=["job", "hydra"], help="print the settings and exit")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # `--cfg job` always does.
-    add(
-        *("-i", "--info"),
-        choices=["defaults", "defaults-tree", "plugins", "searchpath"],
-        help="print what Hydra composes from, and exit",
-    )
+    topics = ["defaults", "defaults-tree", "plugins", "searchpath"]
+    add("-i", "--info", choices=topics, help="print what Hydra composes from, and exit")
     add("--job", type=int, help=argparse.SUPPRESS)  # A sweep's connection to one of its runs.
     return parser
 
@@ -81,9 +74,7 @@ def _train(config: Config, stop: StopSignal, launched_at: float) -> int:
     if config.compile != "false":  # The kernels build while torch is imported.
         threading.Thread(target=build_problem, daemon=True).start()
     with lasting_imports():
-        from dreamer.training.launch import (
-            train,  # After the settings, which need not wait for torch.
-        )
+        from dreamer.training.launch import train  # The settings need not wait for torch.
 
     try:
         complete = train(config, stop, launched_at).complete

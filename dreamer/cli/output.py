@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dreamer.errors import DreamerError, explain, user_path
+from dreamer.errors import DreamerError, os_errors_as, user_path
 from dreamer.runs.files import write_durably
 
 
@@ -14,8 +14,6 @@ def output_path(typed: str | None, default: Path) -> Path:
 
 
 def write_output(out: Path, data: bytes) -> None:
-    try:
+    with os_errors_as(f"Cannot write out={out}."):
         out.parent.mkdir(parents=True, exist_ok=True)
         write_durably(out, data)
-    except OSError as error:
-        raise DreamerError(f"Cannot write out={out}. {explain(error)}") from None

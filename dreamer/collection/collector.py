@@ -64,9 +64,7 @@ class Collector:
         self._settings, self.workers = config.collector, workers
         self.frames_per_step = spaces.frames_per_action(config.env.action_repeat)
         shares = np.array_split(np.arange(self._settings.envs), self._settings.worker_count)
-        self._statuses = [
-            WorkerStatus(int(streams[0]), len(streams)) for streams in shares if config.frames
-        ]
+        self._statuses = [WorkerStatus(int(streams[0]), len(streams)) for streams in shares]
         self._restarts, self._clock = 0, Stopwatch()
         for worker in range(len(self._statuses)):
             self._start(worker)

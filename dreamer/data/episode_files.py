@@ -21,7 +21,7 @@ from dreamer.data.inference import infer_spaces
 from dreamer.data.sources import blaming, read_episodes
 from dreamer.data.tasks import Task
 from dreamer.envs import routing
-from dreamer.errors import DreamerError, explain
+from dreamer.errors import DreamerError, os_errors_as
 from dreamer.settings.config import EnvConfig
 from dreamer.settings.upgrade import upgrade
 from dreamer.spaces import Spaces
@@ -131,7 +131,7 @@ def _by_numbers(path: Path) -> list[str | int]:
 @contextmanager
 def _explained(file: Path) -> Iterator[None]:
     try:
-        with blaming(file):
+        with os_errors_as(f"Cannot read {file}."), blaming(file):
             yield
     except (
         zipfile.BadZipFile,
@@ -145,5 +145,3 @@ def _explained(file: Path) -> Iterator[None]:
             f"{file} is truncated, damaged or not an .npz file ({error}). Copy or save it again, "
             "or move it out of the folder."
         ) from None
-    except OSError as error:
-        raise DreamerError(f"Cannot read {file}. {explain(error)}") from None

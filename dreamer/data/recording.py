@@ -13,7 +13,7 @@ from dreamer.data.episodes import key_of
 from dreamer.data.tasks import task_of
 from dreamer.envs.codec import Codec, leaf
 from dreamer.envs.protocol import Environment, Transition
-from dreamer.errors import DreamerError, explain, user_path
+from dreamer.errors import os_errors_as, user_path
 from dreamer.runs.files import write_durably
 from dreamer.settings.config import Config
 from dreamer.spaces import Field, Spaces
@@ -29,22 +29,16 @@ class EpisodeFolder:
             SPACES: np.asarray(json.dumps(spaces.to_json())),
             TASK: np.asarray(json.dumps(task_of(config))),
         }
-        try:
+        with os_errors_as(f"Cannot write to save_episodes={path}."):
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
             names = (re.fullmatch(r"episode_(\d+)\.npz", p.name) for p in self.path.iterdir())
             self._next = 1 + max((int(name[1]) for name in names if name), default=-1)
-        except OSError as error:
-            raise DreamerError(f"Cannot write to save_episodes={path}. {explain(error)}") from None
 
     def write(self, arrays: dict[str, Any]) -> None:
         np.savez_compressed(content := io.BytesIO(), **arrays | self._about)
-        try:
+        with os_errors_as(f"Cannot write an episode to {self.path}."):
             write_durably(self.path / f"episode_{self._next:06d}.npz", content.getvalue())
-        except OSError as error:
-            raise DreamerError(
-                f"Cannot write an episode to {self.path}. {explain(error)}"
-            ) from None
         self._next += 1
 
 

@@ -13,11 +13,9 @@ from dreamer.errors import DreamerError
 from dreamer.records import numpy_views
 from dreamer.replay.buffer import SEGMENT_BYTES
 from dreamer.runs.checkpoints import Checkpoint, Checkpoints, load_newest
-from dreamer.runs.journal import Entry, read_segments
+from dreamer.runs.journal import Entry, read_segments, stream_lengths
 from dreamer.runs.tensor_files import Damaged
 from dreamer.settings.config import Config
-from dreamer.settings.stored import from_stored
-from dreamer.settings.trust import admit_code
 from dreamer.spaces import READ_KINDS, Field, Spaces
 
 
@@ -30,7 +28,7 @@ class RunReplay:
         self._path = path
         self._checkpoint = checkpoint = load_newest(path, key="data.path")
         self._entries = checkpoint.content.get("logged", [])[:1] + checkpoint.content["replay"]
-        self.steps = sum(int(_lengths(entry).sum()) for entry in self._entries)
+        self.steps = sum(int(stream_lengths(entry).sum()) for entry in self._entries)
         config = checkpoint.config
         # Whoever trained it has said that its logged rewards are those of its own task.
         adopted = config.data.same_rewards and config.env.suite != "none"
@@ -59,7 +57,7 @@ class RunReplay:
 
     def _copy(self, entry: Entry, rows: Arrays) -> int:
         """Its streams, back to back. Latents belong to the other run's weights, and stay there."""
-        lengths, oldest = _lengths(entry), np.array(entry["state"]["oldest"])
+        lengths, oldest = stream_lengths(entry), np.array(entry["state"]["oldest"])
         starts = lengths.cumsum() - lengths
         try:
             for segment in read_segments(Checkpoints(self._path).replay, entry | {"latents": []}):
@@ -81,14 +79,9 @@ class RunReplay:
 
 def _with_pickles(checkpoint: Checkpoint) -> Config:
     """With the bytes of any objects that were passed. Nothing is unpickled, imported or read."""
-    config, keys = checkpoint.content["config"], ("env.id", "env.factory", "env.wrappers")
     with suppress(DreamerError):  # They are lost, which does the rows no harm.
-        config = admit_code(config, checkpoint.run_dir, True, keys, code=checkpoint.code)
-    return from_stored(config)
-
-
-def _lengths(entry: Entry) -> np.ndarray:
-    return np.subtract(entry["state"]["cursor"], entry["state"]["oldest"])
+        checkpoint = checkpoint.admitted(True, ("env.id", "env.factory", "env.wrappers"))
+    return checkpoint.config
 
 
 def _check_same_rows(theirs: Spaces, ours: Spaces) -> None:

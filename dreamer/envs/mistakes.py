@@ -44,7 +44,8 @@ def describe(error: BaseException) -> str:
         return str(error)
     text = f"{type(error).__name__}: {' '.join(str(error).split())}".rstrip(".: ")
     advice = next((advice for pattern, advice in ADVICE.items() if re.search(pattern, text)), "")
-    if advice == ARRAYS and "step" not in (frame.name for frame in _frames(error)):
+    frames = traceback.extract_tb(error.__traceback__)
+    if advice == ARRAYS and "step" not in (frame.name for frame in frames):
         advice = ""
     frame = users_frame(error)
     place = f", at {frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" if frame else ""
@@ -62,7 +63,7 @@ def users_frame(error: BaseException) -> traceback.FrameSummary | None:
     """The innermost line of the user's code, or else of an installed environment's."""
     frames = [
         frame
-        for frame in _frames(error)
+        for frame in traceback.extract_tb(error.__traceback__)
         if not (frame.filename.startswith("<") or Path(frame.filename).is_relative_to(_OURS))
     ]
     own = [f for f in frames if is_users(f.filename)]
@@ -77,7 +78,3 @@ def users_frame(error: BaseException) -> traceback.FrameSummary | None:
 
 def is_users(file: str | None) -> bool:
     return file is not None and not any(map(Path(file).is_relative_to, (_OURS, *_LIBRARIES)))
-
-
-def _frames(error: BaseException) -> traceback.StackSummary:
-    return traceback.extract_tb(error.__traceback__)

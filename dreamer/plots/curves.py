@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
 from dreamer.errors import DreamerError, suggest, user_path
 from dreamer.runs.directory import CONFIG
 from dreamer.runs.metrics import METRICS, read_metrics
 from dreamer.settings.config import Config
+from dreamer.settings.files import read_stored
 from dreamer.settings.schema import flatten
-from dreamer.settings.stored import from_stored, unresolved
-from dreamer.settings.upgrade import upgrade
+from dreamer.settings.stored import unresolved
 
 BINS = 25
 # Runs that differ only in these are repeats of one experiment.
@@ -50,14 +49,9 @@ def find_runs(patterns: Sequence[str]) -> list[Path]:
 
 
 def stored_config(run: Path) -> Config:
-    try:
-        stored = upgrade({"config": yaml.safe_load((run / CONFIG).read_bytes())})
-        return from_stored(stored["config"])
-    except FileNotFoundError:
-        raise DreamerError(f"{run} has no {CONFIG}. Give a run directory.") from None
-    except (DreamerError, yaml.YAMLError) as error:
-        cause = " ".join(str(error).split())
-        raise DreamerError(f"{run / CONFIG} is damaged; mend it. {cause}") from None
+    if not (run / CONFIG).exists():
+        raise DreamerError(f"{run} has no {CONFIG}. Give a run directory.")
+    return read_stored(run / CONFIG)
 
 
 def run_curves(runs: Sequence[Path], x: str, metric: str) -> dict[Task, list[Curve]]:

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamer.plots.text import keep_literal
-
 MOST_PANELS, COLUMNS = 24, 4
 
 
@@ -26,11 +24,10 @@ def write_traces(
         axes.axvspan(0, observed - 1, color="0.9", label="observed")
         axes.plot(truth[:, index], color="black", label="true")
         axes.plot(prediction[:, index], color="tab:red", label="predicted")
-        axes.set_ylabel(name, fontsize="small")
+        axes.set_ylabel(name, fontsize="small", parse_math=False, usetex=False)
         axes.tick_params(labelsize="small")
         axes.locator_params(nbins=4)
         if index + columns >= len(names):
             axes.set_xlabel("agent step")
     figure.legend(*axes.get_legend_handles_labels(), loc="upper center", ncols=3, frameon=False)
-    keep_literal(figure)
     figure.savefig(path, dpi=90)

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import logging
-import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -14,10 +13,10 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from dreamer.errors import DreamerError, explain, suggest, user_path
+from dreamer.errors import DreamerError, os_errors_as, suggest, user_path
 from dreamer.runs.directory import CONFIG, MARKER, UNSAVED, holds_checkpoint
 from dreamer.runs.files import own_folder, remove, sync_directory, write_durably
-from dreamer.runs.journal import entry_files, journal_files
+from dreamer.runs.journal import entry_files, journal_files, stream_lengths
 from dreamer.runs.pickle_files import CODE, Pickles, keep_own_pickles, write_pickles
 from dreamer.runs.tensor_files import Damaged, read_tensors, verify, write_tensors
 from dreamer.settings.config import Config
@@ -65,10 +64,14 @@ class Checkpoint(NamedTuple):
     @property
     def rows_per_stream(self) -> int:
         """Held by the fullest replay stream."""
-        states = [entry["state"] for entry in self.content["replay"]]
-        return int(
-            max(max(map(operator.sub, state["cursor"], state["oldest"])) for state in states)
-        )
+        return max(int(stream_lengths(entry).max()) for entry in self.content["replay"])
+
+    def admitted(
+        self, trust: bool, sections: tuple[str, ...], own: Collection[tuple[str, str]] = ()
+    ) -> "Checkpoint":
+        """With a config whose `sections` may be built. The arguments are those of `admit_code`."""
+        config = admit_code(self.content["config"], self.run_dir, trust, sections, own, self.code)
+        return self._replace(content=self.content | {"config": config})
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = upgrade({"tensors": read_tensors(self.path / TENSORS)})["tensors"]
@@ -212,10 +215,8 @@ def load_newest(run_dir: str | Path, choice: Choice = "latest", key: str = "run_
     path = user_path(run_dir)
     if choice not in (choices := get_args(Choice)):
         raise DreamerError(f"checkpoint cannot be {choice!r}. {suggest(choice, choices)}")
-    try:
+    with os_errors_as(f"Cannot read {key} {path}."):
         checkpoint = Checkpoints(path, choice).newest_intact()
-    except OSError as error:
-        raise DreamerError(f"Cannot read {key} {path}. {explain(error)}") from None
     if checkpoint:
         return checkpoint
     if (path / MARKER).exists() and choice == "best":
@@ -241,8 +242,4 @@ def load_for_use(
     run_dir: str | Path, choice: Choice, trust: bool, sections: tuple[str, ...] = ("model",)
 ) -> Checkpoint:
     """A checkpoint whose config's `sections` may be built, with any code that they name."""
-    path, content = checkpoint = load_newest(run_dir, choice)
-    config = admit_code(
-        content["config"], checkpoint.run_dir, trust, sections, code=checkpoint.code
-    )
-    return Checkpoint(path, content | {"config": config})
+    return load_newest(run_dir, choice).admitted(trust, sections)

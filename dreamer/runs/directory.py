@@ -11,7 +11,7 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-from dreamer.errors import DreamerError, explain, user_path
+from dreamer.errors import DreamerError, explain, os_errors_as, user_path
 from dreamer.runs.files import HeldFolder, write_durably
 from dreamer.runs.journal import journal_files
 from dreamer.runs.metrics import ABANDONED, METRICS
@@ -79,15 +79,13 @@ class RunDirectory(HeldFolder):
 
     def __init__(self, path: Path) -> None:
         with ExitStack() as opened:
-            try:
+            with os_errors_as(f"Cannot write to run_dir {path}."):
                 is_run(path)
                 _refuse_links(path)
                 path.mkdir(parents=True, exist_ok=True)
                 super().__init__(path)
                 opened.callback(super().close)
                 self._lock(opened.enter_context((path / LOCK).open("a")).fileno())
-            except OSError as error:
-                raise DreamerError(f"Cannot write to run_dir {path}. {explain(error)}") from None
             _refuse_remains(path)
             existing = _read_id(path)
             # A wandb agent chooses the id, and a later resume has to find the same run.

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,6 +84,11 @@ def journal_files(directory: Path) -> list[Path]:
 def entry_files(entry: Entry) -> dict[str, str]:
     """SHA-256 by file name, in the order to apply them."""
     return {segment["file"]: segment["sha256"] for segment in entry["rows"] + entry["latents"]}
+
+
+def stream_lengths(entry: Entry) -> np.ndarray:
+    """The rows that each stream holds."""
+    return np.subtract(entry["state"]["cursor"], entry["state"]["oldest"])
 
 
 def read_segments(

@@ -14,6 +14,8 @@ from dreamer.errors import DreamerError
 from dreamer.settings.config import Config
 from dreamer.settings.declaration import leaf_types
 from dreamer.settings.schema import check_unambiguous
+from dreamer.settings.stored import from_stored
+from dreamer.settings.upgrade import upgrade
 
 SUFFIXES = (".yaml", ".yml")
 # Their files set keys anywhere, with or without Hydra's header.
@@ -61,6 +63,15 @@ def _files(folder: Path) -> dict[str, Path]:
     # Not `glob`, to which a folder that may not be read is an empty one.
     paths = (path for path in sorted(folder.iterdir(), reverse=True) if path.name[0] != ".")
     return {path.stem: path for path in paths if path.suffix.lower() in SUFFIXES}
+
+
+def read_stored(path: Path, fix: str = "Mend the file.") -> Config:
+    """A run's config.yaml, of any version. `fix` ends the message if it cannot be read."""
+    try:
+        return from_stored(upgrade({"config": read_yaml(path, stored=True)[1]})["config"])
+    except DreamerError as error:
+        cause = str(error) if str(path) in str(error) else f"In {path}: {error}"
+        raise DreamerError(f"{cause} {fix}") from None
 
 
 def read_yaml(path: Path, stored: bool = False) -> tuple[str, Any]:

@@ -6,14 +6,11 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from dreamer.errors import DreamerError
 from dreamer.runs.directory import CONFIG, MARKER, has_checkpoint
 from dreamer.settings.composition import Composer, hydra_set_aside
 from dreamer.settings.config import Config
-from dreamer.settings.files import read_yaml
+from dreamer.settings.files import read_stored
 from dreamer.settings.merging import compose_values, merge
-from dreamer.settings.stored import from_stored
-from dreamer.settings.upgrade import upgrade
 
 # Other keys take their defaults from these.
 SHAPING_KEYS = {"env", "env.obs", "recipe", "size", "experiment"}
@@ -42,10 +39,5 @@ def _stored_config(path: Path, keys: list[str]) -> Config | None:
         from dreamer.runs.checkpoints import load_newest  # Only here, as it imports torch.
 
         return load_newest(path).config
-    try:
-        return from_stored(upgrade({"config": read_yaml(path / CONFIG, stored=True)[1]})["config"])
-    except DreamerError as error:
-        cause = str(error) if str(path) in str(error) else f"In {path / CONFIG}: {error}"
-        raise DreamerError(
-            f"{cause} Mend the file, or delete it to use the last checkpoint's settings."
-        ) from None
+    fix = "Mend the file, or delete it to use the last checkpoint's settings."
+    return read_stored(path / CONFIG, fix)
