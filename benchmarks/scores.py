@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import known_answers
 import numpy as np
 
 from dreamer.runs.metrics import METRICS, read_metrics
@@ -28,6 +29,7 @@ SUITES = {
         **dict.fromkeys(["Hopper-v5", "HalfCheetah-v5", "LunarLander-v3"], 50_000),
         "minatar-breakout": 100_000,
     },
+    "known": {task.__name__: steps for task, steps in known_answers.TASKS.items()},
     # A dense reward, a sparse one, a fall that ends the episode, and discrete actions.
     "quick": {
         "walker-run": 40_000,
@@ -64,9 +66,12 @@ def summary(scores: np.ndarray) -> str:
 
 
 def score(run_dir: Path, frames: int) -> float | None:
-    """The first evaluation from `frames` on."""
+    """The first evaluation from `frames` on: its return, or its skill in thousandths."""
     rows = read_metrics(run_dir) if (run_dir / METRICS).exists() else []
-    return next((row["eval/return"] for row in rows if row.get("eval/frames", -1) >= frames), None)
+    late = (row for row in rows if row.get("eval/frames", -1) >= frames)
+    return next(
+        (1000 * r["eval/skill"] if "eval/skill" in r else r["eval/return"] for r in late), None
+    )
 
 
 def curve_metric(runs: list[Path]) -> str:
@@ -77,11 +82,13 @@ def curve_metric(runs: list[Path]) -> str:
 
 def launch(run_dir: Path, task: str, seed: int, overrides: list[str]) -> subprocess.Popen[bytes]:
     domain, _, name = task.partition("-")
-    env = (
-        ["env=gym", f"env.id={task}"]
-        if task[0].isupper()
-        else [f"env={domain}", f"env.task={name}"]
-    )
+    if task in SUITES["known"]:
+        env = ["env=gym", f"env.factory=benchmarks.known_answers:{task}"]
+        env += ["log.info=[skill]", "eval.episodes=100"]
+    elif task[0].isupper():
+        env = ["env=gym", f"env.id={task}"]
+    else:
+        env = [f"env={domain}", f"env.task={name}"]
     print(f"Training {run_dir}", flush=True)
     with run_dir.with_suffix(".log").open("a") as log:
         command = [sys.executable, "-m", "dreamer.train", *env, f"seed={seed}", *overrides]

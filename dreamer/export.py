@@ -16,7 +16,7 @@ from dreamer.cli.output import output_path, write_output
 from dreamer.envs.pictures import Picture
 from dreamer.errors import import_extra
 from dreamer.models.controller import Controller
-from dreamer.models.rssm import State
+from dreamer.models.world import Belief
 from dreamer.runs.checkpoints import Choice, load_for_use
 from dreamer.settings.declaration import setting
 from dreamer.spaces import FAR, Field, Spaces
@@ -38,7 +38,7 @@ class Settings:
 class PolicyGraph(nn.Module):
     """One step of `Policy`, with `Codec` restated in tensors.
 
-    Takes each observation key [N, ...], any mask that comes beside them, and the state [N, F + A];
+    Takes each observation key [N, ...], any mask that comes beside them, and the state [N, size];
     returns each action key and the next state. A state of zeros starts an episode.
     """
 
@@ -51,7 +51,7 @@ class PolicyGraph(nn.Module):
             self.masks = [Field((), "excluded", (sum(spaces.action_classes),), "bool")]
             self.inputs["action_mask"] = self.masks[0]
         self.outputs = spaces.acted("vector") + spaces.acted("category")
-        self.state_sizes = [*controller.world.rssm.sizes, spaces.action_size]
+        self.state_sizes = [*controller.world.sizes, spaces.action_size]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *values, state = inputs
@@ -63,14 +63,14 @@ class PolicyGraph(nn.Module):
             if field in self.masks:
                 flags.append(value.float().reshape(-1, field.size))
         observation = {kind: torch.cat(part, -1) for kind, part in parts.items()}
-        h, z, action = state.split(self.state_sizes, -1)
-        never = torch.zeros_like(h[:, 0], dtype=torch.bool)
+        h, z, history, action = state.split(self.state_sizes, -1)
+        is_first = h.abs().sum(-1) + z.abs().sum(-1) == 0
         posterior = self.controller.world.observe(
-            State(h, z), action, observation, never, torch.zeros_like(z)
+            Belief(h, z, history), action, observation, is_first, torch.zeros_like(z)
         )
         actor, noise = self.controller.actor, torch.zeros_like(action)
         noise = actor.restrict(noise, torch.cat(flags, -1)) if flags else noise
-        action = actor.sample(posterior.features(), noise)
+        action = actor.sample(posterior.state.features(), noise)
         widths = [
             field.size if field.kind == "vector" else sum(field.classes) for field in self.outputs
         ]

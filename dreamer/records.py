@@ -1,7 +1,8 @@
 """What a row holds, stated once for slots, replay and batches.
 
 Row t has the observation o_t, the reward received on arriving at it, the action chosen after
-seeing it, and the posterior state (h, z). An episode of N actions fills N + 1 rows:
+seeing it, the `history` up to it, and the posterior state (h, z). An episode of N actions fills
+N + 1 rows:
 
 - `is_first` marks a reset row, whose reward is 0;
 - `is_last` marks a final row, whose action is 0 and whose mask, if any, allows nothing;
@@ -53,8 +54,9 @@ def observation_layout(spaces: Spaces) -> Layout:
 
 
 def row_layout(spaces: Spaces, rssm: RSSMConfig) -> Layout:
-    flag = Column((), torch.bool)
+    flag, averages = Column((), torch.bool), len(rssm.history) * spaces.history_width
     return observation_layout(spaces) | {
+        **({"history": Column((averages,), torch.float32)} if averages else {}),
         "reward": Column((), torch.float32),
         "action": Column((spaces.action_size,), torch.float32),
         "is_first": flag,

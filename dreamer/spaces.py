@@ -145,6 +145,12 @@ class Spaces:
         return tuple(n for field in self.acted("category") for n in field.classes)
 
     @property
+    def history_width(self) -> int:
+        """The values that `models/history.py` averages: none, if only images are seen."""
+        seen = self.vector_size + sum(self.category_classes)
+        return seen and seen + self.action_size
+
+    @property
     def action_size(self) -> int:
         return self.continuous_actions + sum(self.action_classes)
 

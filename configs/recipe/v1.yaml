@@ -8,7 +8,7 @@ train_ratio: 500
 env: {action_repeat: 2, cheap_rendering: false, coarse_shapes: false}
 collector: {envs: 1}
 prefill: {steps: 2500, random: true, updates: 100}
-replay: {capacity: 5_000_000, online: false, recency: 1}
+replay: {capacity: 5_000_000, online: false, recency: 1, lone_reward: null}
 
 model:
   layer: {activation: elu, norm: false, init: glorot}
@@ -22,8 +22,16 @@ model:
     classes: 1
     deviation: softplus
     min_std: 0.1
-  vector: {standardise: false, width: 400, encoder_layers: 2, decoder_layers: 2}
+    history: []
+  vector:
+    standardise: false
+    width: 400
+    encoder_layers: 2
+    decoder_layers: 2
+    gated: false
+    noise_limit: null
   image: {network: strided, channels: 32, objective: reconstruction}
+  outcomes_from: state
   reward: {layers: 2, width: 400, output: gaussian, unit: 1, init_scale: 1}
   continuation: {enabled: "${per_suite:false,true}", layers: 3, width: 400, includes_discount: true}
   critic: {layers: 3, width: 400, output: gaussian, unit: 1, init_scale: 1}
@@ -37,6 +45,7 @@ model:
     init_scale: 1
     exploration_std: 0.3
     latent_noise: 1
+    longest_hold: 0
     evaluation: likeliest
   ensemble: {members: 0}
 
@@ -54,6 +63,7 @@ learner:
   imagine_from_last: ${per_suite:true,false}
   imagination_noise: 1
   discount: 0.99
+  least_risk: 0
   return_lambda: 0.95
   replay_lambda: null
   expectile: 0.5
@@ -63,6 +73,7 @@ learner:
   entropy_target: null
   scale_returns: false
   slow_critic_rate: 0
+  baseline_rate: 0
   average_rate: 0
   rewards: {task: 1, disagreement: 0, fading: false}
   weights:               # a unit Gaussian's loss is half the squared error

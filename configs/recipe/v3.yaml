@@ -9,7 +9,7 @@ train_ratio: ${per_obs:1024,256}
 env: {action_repeat: 1, cheap_rendering: false, coarse_shapes: false}
 collector: {envs: 16}
 prefill: {steps: 2048, random: false, updates: 0}   # 16 streams then hold 16 x 64 windows
-replay: {capacity: 5_000_000, online: true, recency: 1}
+replay: {capacity: 5_000_000, online: true, recency: 1, lone_reward: null}
 
 model:
   layer: {activation: silu, norm: true, init: truncated}
@@ -23,8 +23,16 @@ model:
     classes: ${sized:4}
     deviation: sigmoid
     min_std: 0.1
-  vector: {standardise: false, width: "${sized:64}", encoder_layers: 3, decoder_layers: 3}
+    history: []
+  vector:
+    standardise: false
+    width: ${sized:64}
+    encoder_layers: 3
+    decoder_layers: 3
+    gated: false
+    noise_limit: null
   image: {network: pooled, channels: "${sized:4}", objective: reconstruction}
+  outcomes_from: state
   reward: {layers: 1, width: "${sized:64}", output: twohot, unit: 1, init_scale: 0}
   continuation: {enabled: true, layers: 1, width: "${sized:64}", includes_discount: true}
   critic: {layers: 3, width: "${sized:64}", output: twohot, unit: 1, init_scale: 0}
@@ -38,6 +46,7 @@ model:
     init_scale: 0.01
     exploration_std: 0
     latent_noise: 1
+    longest_hold: 0
     evaluation: sample
   ensemble: {members: 0}
 
@@ -55,6 +64,7 @@ learner:
   imagine_from_last: true
   imagination_noise: 1
   discount: 0.996996996996997   # 1 - 1/333
+  least_risk: 0
   return_lambda: 0.95
   replay_lambda: null
   expectile: 0.5
@@ -64,6 +74,7 @@ learner:
   entropy_target: null
   scale_returns: true
   slow_critic_rate: 0.02
+  baseline_rate: 0
   average_rate: 0
   rewards: {task: 1, disagreement: 0, fading: false}
   weights:

@@ -16,7 +16,7 @@ from dreamer.envs.codec import Codec, leaf, nest, pick
 from dreamer.envs.inverse import agent_actions, env_observations
 from dreamer.errors import DreamerError
 from dreamer.models.rssm import State
-from dreamer.models.world import WorldModel
+from dreamer.models.world import Belief, WorldModel
 from dreamer.records import allocate_columns, numpy_views, observation_layout
 from dreamer.runs.checkpoints import Choice, load_for_use
 from dreamer.settings.config import Config
@@ -57,10 +57,10 @@ class LoadedWorldModel:
         self.action_repeat = spaces.calls_per_action(config.env.action_repeat)
         self._world, self._spaces, self._codec = world, spaces, Codec(spaces)
         self._observed = spaces.included
-        self._discount = max(config.learner.discount, 1e-6)
+        self._discount = max(config.learner.discount or 1, 1e-6)
 
     @torch.no_grad()
-    def observe(self, observations: Any, actions: Any, state: State | None = None) -> State:
+    def observe(self, observations: Any, actions: Any, state: Belief | None = None) -> Belief:
         """The state after T + 1 `observations` from an episode's start, and T `actions` between.
 
         To go on from an earlier `state`, give T actions and the T observations that followed them.
@@ -85,27 +85,27 @@ class LoadedWorldModel:
             state = self._world.observe(
                 state, taken[t], observation, is_first, torch.zeros_like(state.z)
             )
-        return State(*(part.reshape(*batch, -1) for part in state))
+        return Belief(*(part.reshape(*batch, part.shape[-1]) for part in state))
 
     @torch.no_grad()
-    def imagine(self, state: State, actions: Any) -> Prediction:
+    def imagine(self, state: Belief, actions: Any) -> Prediction:
         """What `actions` would lead to. A batch of sequences may start from a single `state`."""
         taken, (steps, *batch) = self._actions(actions)
         if not steps:
             raise DreamerError("imagine needs at least one action.")
-        state, states = self._spread(state, batch), []
+        now, states = self._spread(state, batch).state, []
         for action in taken.unflatten(0, (steps, -1)):
-            states.append(state := self._world.imagine(state, action, torch.zeros_like(state.z)))
-        state = State(*map(torch.cat, zip(*states, strict=True)))
+            states.append(now := self._world.imagine(now, action, torch.zeros_like(now.z)))
+        future = State(*map(torch.cat, zip(*states, strict=True)))
 
         def by_step(values: torch.Tensor) -> np.ndarray:
             return values.unflatten(0, (steps, *batch)).numpy()
 
-        decoded = {kind: by_step(values) for kind, values in self._world.decode(state).items()}
-        continues = self._world.continuation(state, self._discount) / self._discount
+        decoded = {kind: by_step(values) for kind, values in self._world.decode(future).items()}
+        continues = self._world.continuation(future, self._discount) / self._discount
         return Prediction(
             env_observations(self._spaces, decoded),
-            by_step(self._world.reward(state)),
+            by_step(self._world.reward(future)),
             by_step(continues.clamp(max=1)),
         )
 
@@ -128,13 +128,14 @@ class LoadedWorldModel:
             raise DreamerError(f"{error} No state follows from it.") from None
         return {key: rows[key][: steps * size].unflatten(0, (steps, size)) for key in rows}
 
-    def _spread(self, state: State, batch: Sequence[int]) -> State:
+    def _spread(self, state: Belief, batch: Sequence[int]) -> Belief:
         """[N, ...], with N = 1 where there is no batch."""
-        if not isinstance(state, State):
+        if not isinstance(state, Belief):
             raise DreamerError(f"state must come from observe, not be a {type(state).__name__}.")
         if (held := list(state.h.shape[:-1])) not in ([], batch):
             raise DreamerError(f"The state is of a batch of {held}, and the actions of {batch}.")
-        return State(*(part.expand(*batch, -1).reshape(math.prod(batch), -1) for part in state))
+        size = math.prod(batch)
+        return Belief(*(x.expand(*batch, -1).reshape(size, x.shape[-1]) for x in state))
 
 
 def _arrays(

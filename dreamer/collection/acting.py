@@ -7,11 +7,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from dreamer.collection.holding import Holding
 from dreamer.kernels.fused import fused_rowwise
 from dreamer.learning.execution import GLOBAL_HOOKS, Function
 from dreamer.models.controller import Controller
-from dreamer.models.rssm import State
 from dreamer.models.user_parts import UserPart
+from dreamer.models.world import Belief
 from dreamer.system.guard import Guard
 
 # `explore` collects; `mode`, `sample` and `likeliest` evaluate; the last two ignore observations.
@@ -25,16 +26,18 @@ def decide(
     keys: tuple[str, ...],
     h: Tensor,
     z: Tensor,
+    history: Tensor,
     last_action: Tensor,
     is_first: Tensor,
     latent_noise: Tensor,
     action_noise: Tensor,
     *observation: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The state after an observation with these `keys`, and an action there. All are [N, ...]."""
+) -> tuple[Tensor, ...]:
+    """The belief after an observation with these `keys`, and an action there. All are [N, ...]."""
     seen = dict(zip(keys, observation, strict=True))
-    state = controller.world.observe(State(h, z), last_action, seen, is_first, latent_noise)
-    return *state, controller.actor.sample(state.features(), action_noise)
+    belief = Belief(h, z, history)
+    belief = controller.world.observe(belief, last_action, seen, is_first, latent_noise)
+    return *belief, controller.actor.sample(belief.state.features(), action_noise)
 
 
 def _fused_decide(controller: Controller, keys: tuple[str, ...]) -> Function:
@@ -55,16 +58,17 @@ class Acting:
                 _fused_decide(controller, keys) if fused else partial(decide, controller, keys)
             )
         )
-        self.state = controller.world.initial(batch_size)
-        self.device = self.state.h.device
-        self._action = self.state.h.new_zeros(batch_size, controller.actor.size)
+        self.belief = controller.world.initial(batch_size)
+        self.device = self.belief.h.device
+        self._action = self.belief.h.new_zeros(batch_size, controller.actor.size)
         self._generator = torch.Generator(self.device).manual_seed(seed)
+        self._holding = Holding(controller.actor, batch_size, self._generator)
 
     @torch.inference_mode()
     def __call__(
         self, observation: Mapping[str, Tensor], is_first: Tensor, behaviour: Behaviour
     ) -> Tensor:
-        """Observations [N, ...] and reset flags [N] -> actions [N, A]. Updates `state`."""
+        """Observations [N, ...] and reset flags [N] -> actions [N, A]. Updates `belief`."""
         rssm, actor = self.controller.world.rssm, self.controller.actor
         batch, generator = (len(is_first),), self._generator
         if behaviour in ("mode", "constant"):
@@ -78,21 +82,23 @@ class Acting:
             return self._action
 
         noise = (
-            torch.zeros_like(self.state.z)
+            torch.zeros_like(self.belief.z)
             if behaviour == "mode"
             else rssm.latent.noise(batch, generator)
         )
         if behaviour == "explore":
             noise = noise * actor.config.latent_noise
         is_first, *seen = (x.to(self.device) for x in (is_first, *observation.values()))
-        h, z, self._action = self._decide(tuple(observation))(
-            *self.state, self._action, is_first, noise, action_noise, *seen
+        *parts, self._action = self._decide(tuple(observation))(
+            *self.belief, self._action, is_first, noise, action_noise, *seen
         )
-        self.state = State(h, z)
+        self.belief = Belief(*parts)
         if behaviour == "likeliest":
-            self._action = self._likeliest(self.state.features(), mask)
+            self._action = self._likeliest(self.belief.state.features(), mask)
         if behaviour == "explore":
             self._action = actor.explore(self._action, generator)
+            if actor.config.longest_hold:
+                self._action = self._holding(self._action, mask)
         return self._action
 
     def _likeliest(self, features: Tensor, mask: Tensor | None) -> Tensor:

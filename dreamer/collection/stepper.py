@@ -230,10 +230,11 @@ class Stepper:
         self._previous = {key: rows[key] for key in OBSERVATION_KEYS if key in rows}
         observation = {key: torch.from_numpy(column) for key, column in self._previous.items()}
         action = self.acting(observation, torch.from_numpy(rows["is_first"]), behaviour)
-        h, z = self.acting.state
+        h, z, history = self.acting.belief
         z = self.acting.controller.world.rssm.latent.pack(z)
-        for key, value in (("action", action), ("h", h), ("z", z)):
-            rows[key][:] = value.cpu().numpy()
+        for key, value in (("action", action), ("h", h), ("z", z), ("history", history)):
+            if key in rows:
+                rows[key][:] = value.cpu().numpy()
         checksum = rows["action"].sum(1) + rows["h"].sum(1) + rows["z"].sum(1)
         for index in np.flatnonzero(~np.isfinite(checksum)):
             rows["is_last"][index], rows["h"][index], rows["z"][index] = True, 0, 0

@@ -65,7 +65,7 @@ class RunReplay:
                 stream = values["stream"]
                 offset = values["serial"] - oldest[stream]
                 held = (offset >= 0) & (offset < lengths[stream])
-                for key in values.keys() & rows.keys() - {"held_out"}:
+                for key in values.keys() & rows.keys() - {"held_out", "history"}:
                     rows[key][(starts[stream] + offset)[held]] = values[key][held]
         except Damaged as damage:
             raise Misfit(

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from dreamer.kernels.fusion.functions import FusedFunction
 from dreamer.learning.execution import GLOBAL_HOOKS, HOOKS, Function
-from dreamer.models.heads import ContinuationHead, GaussianHead, TwoHotHead
+from dreamer.models.heads import ContinuationHead, GaussianHead, HeavyTailedHead, TwoHotHead
 from dreamer.models.layers import MLP, Activation
 from dreamer.models.rssm import RSSM
 from dreamer.models.user_parts import UserPart
 from dreamer.models.views import M, class_of, overriding, view_of
 
 # Each maps [..., inputs] to [..., outputs].
-BLOCKS = (Activation, MLP, GaussianHead, TwoHotHead, ContinuationHead)
+BLOCKS = (Activation, MLP, GaussianHead, TwoHotHead, HeavyTailedHead, ContinuationHead)
 
 
 def constants_of(parts: Iterable[Any]) -> list[Tensor] | None:
@@ -68,6 +68,9 @@ def _fused(module: M, threads: int) -> M:
     def change(view: Any) -> nn.Module:
         if class_of(view) is TwoHotHead:
             view = overriding(view, mean=FusedFunction(view.mean, [view.bins], threads))
+        if class_of(view) is HeavyTailedHead:
+            fused = partial(FusedFunction, constants=constants_of([view]) or [], threads=threads)
+            view = overriding(view, mean=fused(view.mean), loss=fused(view.loss))
         if class_of(view) is RSSM:
             view._modules["prior"] = fused_forward(view.prior)
             kl = FusedFunction(view.latent.kl, [], threads)

@@ -88,7 +88,7 @@ def _snapshot(networks: Networks) -> Snapshot:
     sent = {id(tensor) for tensor in networks.state_dict(keep_vars=True).values()}
     world = networks.world
     roots = {"encoder": world.encoder, "rssm": world.rssm, "actor": networks.actor}
-    called = ("observe", "split", "sample", "explore", "noise")
+    called = ("observe", "split", "sample", "explore", "noise", "advance")
     return Snapshot(roots, watches_content=lambda tensor: id(tensor) not in sent, called=called)
 
 
@@ -103,8 +103,14 @@ def _act(networks: Networks, observation: Mapping[Any, Tensor], times: int = 1) 
         drawn = [torch.randn(rows, n, generator=generator) for n in (rssm.feature_size, actor.size)]
         drawn += [part.noise((rows,), generator) for part in (rssm.latent, actor)]
         features, last_action, noise, action_noise = (each.to(device) for each in drawn)
-        embedding = networks.world.encoder(observation)
-        is_first = torch.zeros(rows, dtype=torch.bool, device=device)
+        is_first, encoder = (
+            torch.zeros(rows, dtype=torch.bool, device=device),
+            networks.world.encoder,
+        )
+        history = networks.world.initial(rows).history
+        if encoder.history is not None:
+            history = encoder.history.advance(history, last_action, observation, is_first)
+        embedding = encoder({**observation, "history": history})
         state, stats = rssm.observe(rssm.split(features), last_action, embedding, is_first, noise)
         action = actor.explore(actor.sample(state.features(), action_noise).cpu(), generator)
         return torch.cat([x.cpu().float() for x in (embedding, stats, *state, action)], -1).numpy()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dreamer.learning.agent import Agent
 from dreamer.learning.window import Window
-from dreamer.maths.returns import lambda_returns
+from dreamer.maths.returns import lambda_returns, return_scale
 from dreamer.models.actor import Actor
 from dreamer.models.rssm import RSSM
 from dreamer.settings.algorithm import LearnerConfig
@@ -20,7 +20,7 @@ class Predictions(NamedTuple):
     """What the heads say of imagined states."""
 
     reward: Tensor
-    continuation: Tensor  # With the discount.
+    continuation: Tensor  # With the discount, once past `with_endings`.
     value: Tensor  # Its gradient goes to the features.
     critic_output: Tensor  # Its gradient goes to the critic.
     slow_value: Tensor
@@ -34,6 +34,7 @@ class Scores(NamedTuple):
     value: Tensor
     weight: Tensor
     critic_loss: Tensor
+    centre: Tensor  # A scalar, which the critic's targets are relative to.
 
 
 def imagine_step(
@@ -49,18 +50,37 @@ def predict(agent: Agent, frozen: Agent, config: LearnerConfig, features: Tensor
     """[N, F] -> [N, ...]"""
     world = frozen.world
     state = world.rssm.split(features)
-    continuation = world.continuation(state, config.discount)
+    continuation = world.continuation(state, 1)
     output = agent.critic(features.detach())
     value = frozen.critic.mean(
         frozen.critic(features) if features.requires_grad else output.detach()
     )
     slow_value = _slow_value(agent, features) if config.slow_critic_rate else value.detach()
-    reward = world.reward_head.mean(world.reward_head(features))
+    reward = world.reward_head.mean(world.reward_head(world.cause(state)))
     if config.rewards.disagreement:
         disagreement = frozen.ensemble.disagreement(state.h)
     else:
         disagreement = torch.zeros_like(reward)
     return Predictions(reward, continuation, value, output, slow_value, disagreement)
+
+
+def with_endings(
+    agent: Agent, config: LearnerConfig, heads: Predictions, window: Window, ended: Tensor
+) -> Predictions:
+    """Discounts the continuation [K + 1, N], and adds what a termination is worth to the reward.
+
+    `ended` [N] says which trajectories really start from a terminal row, which h cannot know.
+    """
+    reward, continuation, head = heads.reward, heads.continuation, agent.world.continuation_head
+    if config.least_risk:  # The head never quite reaches 0, and an ending may cost very much.
+        continuation = (continuation + config.least_risk).clamp(max=1)
+    if agent.world.outcomes_from_h and not config.value_includes_arrival:
+        continuation = torch.cat([(~ended[None]).float(), continuation[1:]])
+    if head is None or not head.includes_discount:
+        continuation = window.discount * continuation
+    if config.scale_rewards:
+        reward = reward + (window.discount - continuation) * window.ending
+    return heads._replace(reward=config.rewards.task * reward, continuation=continuation)
 
 
 def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scores:
@@ -74,13 +94,23 @@ def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scor
     else:
         steps = slice(1, None)
         weight = continuation[:-1].detach().cumprod(0)
+    unit = critic_unit(agent, config)
+    value = agent.baseline + unit * value
     returns = lambda_returns(reward[steps], continuation[steps], value[1:], config.return_lambda)
-    fit = critic_fit(agent, config, output[:-1], returns, slow_value[:-1])
+    # As in relative value iteration: the critic resolves small differences best near 0, and the
+    # level that all values share would take longest to settle.
+    centre = returns.detach().median() if config.baseline_rate else agent.baseline
+    fit = critic_fit(agent, config, output[:-1], (returns - centre) / unit, slow_value[:-1])
     if config.expectile != 0.5:
         fit = fit * torch.where(
             returns > value[:-1], 2 * config.expectile, 2 - 2 * config.expectile
         )
-    return Scores(returns, value[:-1].detach(), weight, (weight * fit).mean(0))
+    return Scores(returns, value[:-1].detach(), weight, (weight * fit).mean(0), centre)
+
+
+def critic_unit(agent: Agent, config: LearnerConfig) -> Tensor | float:
+    """With a baseline, the critic says how far a value is from it, in ranges of the returns."""
+    return return_scale(agent.return_range) if config.baseline_rate else 1
 
 
 def critic_fit(
@@ -102,7 +132,7 @@ def actor_loss(
 
     Reparameterised actions get their gradient through the returns, all others through `log_prob`.
     """
-    returns, value, weight, _ = scores
+    returns, value, weight, *_ = scores
     counted = slice(-len(returns), None)
     gain = log_prob[counted] * ((returns - value) / scale).detach() + bonus[counted]
     if config.actor_gradient == "dynamics":
@@ -116,6 +146,7 @@ def replay_value_loss(
     starts: slice,
     features: Tensor,
     imagined_returns: Tensor,
+    centre: Tensor,
     window: Window,
 ) -> Tensor:
     """[T - 1, B]: the critic's fit to returns along real rows [T, B, ...].
@@ -124,15 +155,17 @@ def replay_value_loss(
     The features keep their gradient, so this trains the world model too.
     """
     reward, is_last, is_terminal = window.reward, window.is_last, window.is_terminal
-    output = agent.critic(features)
-    bootstrap = agent.critic.mean(output.detach()).clone()
+    output, unit = agent.critic(features), critic_unit(agent, config)
+    bootstrap = agent.baseline + unit * agent.critic.mean(output.detach())
     bootstrap[starts] = imagined_returns
     mix = config.return_lambda if config.replay_lambda is None else config.replay_lambda
     returns = lambda_returns(
-        config.rewards.task * reward[1:],
-        config.discount * ~is_terminal[1:],
+        config.rewards.task * (reward[1:] + window.discount * window.ending * is_terminal[1:]),
+        window.discount * ~is_terminal[1:],
         bootstrap[1:],
         mix * ~is_last[1:],
     )
     slow_value = _slow_value(agent, features[:-1])
-    return ~is_last[:-1] * critic_fit(agent, config, output[:-1], returns, slow_value)
+    return ~is_last[:-1] * critic_fit(
+        agent, config, output[:-1], (returns - centre) / unit, slow_value
+    )

@@ -15,12 +15,22 @@ from dreamer.models.world import WorldModel
 from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 
+SCALARS = ("log_alpha", "baseline", "value_spread", "batches", "start_share", "terminal_share")
+
 
 class Agent(nn.Module):
     """A world model with the terms that train it, and an actor and a critic that learn in it."""
 
     return_range: Tensor  # [2]: moving 5th and 95th percentiles of imagined returns
     log_alpha: Tensor  # The logarithm of the tuned entropy weight over the configured one.
+    baseline: Tensor  # The level of all values. The critic predicts how far a state is from it.
+    value_spread: Tensor  # The running mean absolute deviation of replayed states' values.
+    batches: Tensor  # Trained on so far.
+    # Running shares of replayed rows: those that start an episode, those that terminate one, and
+    # those that tie for the lowest reward.
+    start_share: Tensor
+    terminal_share: Tensor
+    unrewarded: Tensor
 
     def __init__(
         self, config: ModelConfig, learner: LearnerConfig, spaces: Spaces, device: torch.device
@@ -30,6 +40,8 @@ class Agent(nn.Module):
             self.world = WorldModel(config, spaces)
             style, features = config.layer, self.world.rssm.feature_size
             self.actor = Actor(style, config.actor, features, spaces)
+            if config.actor.longest_hold:
+                self.actor.held_share.fill_(learner.held_share)
             self.critic = make_head(style, config.critic, features)
             self.slow_critic = make_head(style, config.critic, features).requires_grad_(False)
             self.slow_critic.load_state_dict(self.critic.state_dict())
@@ -43,7 +55,9 @@ class Agent(nn.Module):
                 self.terms["ensemble"] = Ensemble(config, self.world.rssm)
             self.user_terms = build_user_terms(learner.terms, self.world, spaces)
             self.register_buffer("return_range", torch.zeros(2))
-            self.register_buffer("log_alpha", torch.zeros(()))
+            for name in SCALARS:
+                self.register_buffer(name, torch.zeros(()))
+            self.register_buffer("unrewarded", torch.ones(()))
         self.loss_weights = loss_weights(config, learner, spaces)
         self.reconstructs_images = config.image.objective == "reconstruction"
 

@@ -7,15 +7,11 @@ from operator import add
 import torch
 from torch import Tensor, nn
 
-from dreamer.learning.normalisation import Gather
-from dreamer.learning.window import Window
 from dreamer.learning.world_model import Steps
 from dreamer.models.actor import Actor
 from dreamer.models.layers import MLP, Linear
 from dreamer.models.rssm import RSSM
-from dreamer.settings.algorithm import LearnerConfig, ModelConfig, RewardWeights
-
-FADING_POWER = 6  # Half of the bonus is left when a tenth of the steps are rewarded.
+from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 
 
 class Ensemble(nn.Module):
@@ -25,7 +21,6 @@ class Ensemble(nn.Module):
     """
 
     mean_disagreement: Tensor  # Its running mean in imagination; 0 before the first update.
-    drought: Tensor  # The running share of replayed steps for which the task paid nothing.
 
     def __init__(self, config: ModelConfig, rssm: RSSM) -> None:
         super().__init__()
@@ -35,7 +30,6 @@ class Ensemble(nn.Module):
             for _ in range(config.ensemble.members)
         )
         self.register_buffer("mean_disagreement", torch.zeros(()))
-        self.register_buffer("drought", torch.ones(()))
 
     def loss(self, rssm: RSSM, steps: Steps) -> Tensor:
         """[N]"""
@@ -53,33 +47,48 @@ class Ensemble(nn.Module):
         return (squares.sum(-1) / len(guesses) + 1e-8).sqrt()
 
 
-def with_intrinsic_reward(
-    weights: RewardWeights, reward: Tensor, disagreement: Tensor, mean: Tensor, drought: Tensor
+def intrinsic_reward(
+    config: LearnerConfig, disagreement: Tensor, mean: Tensor, unrewarded: Tensor, cloning: bool
 ) -> Tensor:
-    """The reward that the actor learns from.
+    """It is centred, so that it is no reason either to end an episode or to prolong it."""
+    weights = config.rewards
+    weight: Tensor | float = weights.disagreement
+    if config.scale_rewards:  # From the mean deviation of sparse rewards to their standard one.
+        weight = weight * (4 - 4 * unrewarded).clamp(0.01, 1).rsqrt()
+    if weights.fading and weights.task > 0 and weights.disagreement > 0:
+        weight = weight * unrewarded**weights.fading_power * (not cloning)
+    return weight * (disagreement / mean - 1)
 
-    The bonus is centred, so that it is no reason either to end an episode or to prolong it.
+
+def updated_mean_disagreement(mean: Tensor, disagreement: Tensor, rate: float) -> Tensor:
+    new = disagreement.mean()
+    return torch.where(mean > 0, mean.lerp(new, rate), new)
+
+
+def unrewarded_share(reward: Tensor, is_first: Tensor, terminates: Tensor) -> Tensor:
+    """Of the steps, those that tie for the batch's lowest reward, unless that pays for living."""
+    steps = reward.masked_fill(is_first, math.inf)
+    lowest = steps.min()
+    return (steps == lowest).sum() / (~is_first).sum().clamp(min=1) * ~(terminates & (lowest > 0))
+
+
+def updated_value_spread(spread: Tensor, value: Tensor, alive: Tensor, rate: float) -> Tensor:
+    """From the `value` [N] of replayed states, of which terminal ones are 0 in `alive` [N]."""
+    weights = alive / alive.sum().clamp(min=1e-6)
+    return spread.lerp(((value - (value * weights).sum()).abs() * weights).sum(), rate)
+
+
+def held_share(
+    config: LearnerConfig, value_spread: Tensor, unrewarded: Tensor, batches: Tensor
+) -> Tensor:
+    """Of collected steps, those on which to hold a random action.
+
+    While no state is worth more than another, the reward says nothing of where to go. It may only
+    be a cost of effort, which hides a prize from an actor that has learnt to keep still.
     """
-    fades = weights.fading and weights.task > 0 and weights.disagreement > 0
-    bonus = weights.disagreement * (drought**FADING_POWER if fades else 1)
-    return weights.task * reward + bonus * (disagreement / mean - 1)
-
-
-def updated_statistics(
-    rate: float, ensemble: Ensemble, disagreement: Tensor, window: Window, gather: Gather
-) -> tuple[Tensor, Tensor]:
-    old, new = ensemble.mean_disagreement, gather(disagreement).mean()
-    drought = updated_drought(
-        ensemble.drought, gather(window.reward), gather(window.is_first), rate
-    )
-    return torch.where(old > 0, old.lerp(new, rate), new), drought
-
-
-def updated_drought(drought: Tensor, reward: Tensor, is_first: Tensor, rate: float) -> Tensor:
-    """A step paid nothing if it ties for the batch's lowest reward, and that is 0 or a cost."""
-    lowest = torch.where(is_first, 0, reward).min().clamp(max=0)
-    share = ((reward == lowest) & ~is_first).sum() / (~is_first).sum().clamp(min=1)
-    return drought.lerp(share, rate)
+    flat = (2 - 2 * value_spread / config.held_below).clamp(0, 1)
+    lost = flat.maximum(unrewarded**config.rewards.fading_power)
+    return lost * config.held_share / (1 + batches / config.held_updates)
 
 
 def updated_log_alpha(

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamer.models.rssm import State
 from dreamer.models.user_parts import evaluating
 from dreamer.models.world import StateEstimator
 from dreamer.records import OBSERVATION_KEYS
@@ -17,7 +16,7 @@ LONGEST_PIECE = 1024  # Rows. A longer episode starts again from the initial sta
 
 @torch.no_grad()
 def fill_latents(world: StateEstimator, rows: Mapping[str, Tensor]) -> None:
-    """Write the likeliest `h` and `z` of `rows` [N, ...], which are episodes back to back."""
+    """Write the likeliest `h`, `z` and `history` of `rows` [N, ...]: episodes back to back."""
     count = len(rows["is_first"])
     firsts = np.flatnonzero(rows["is_first"].numpy())
     episodes = zip(firsts, [*firsts[1:], count], strict=True)
@@ -30,7 +29,7 @@ def fill_latents(world: StateEstimator, rows: Mapping[str, Tensor]) -> None:
             device = state.h.device
             for step in range(lengths[group[0]]):
                 at = torch.from_numpy(starts[group[lengths[group] > step]] + step)
-                state = State(state.h[: len(at)], state.z[: len(at)])
+                state = state._make(part[: len(at)] for part in state)
                 state = world.observe(
                     state,
                     rows["action"][at - 1].to(device),
@@ -39,3 +38,5 @@ def fill_latents(world: StateEstimator, rows: Mapping[str, Tensor]) -> None:
                     torch.zeros_like(state.z),
                 )
                 rows["h"][at], rows["z"][at] = state.h.cpu(), world.rssm.latent.pack(state.z).cpu()
+                if "history" in rows:
+                    rows["history"][at] = state.history.cpu()

@@ -1,40 +1,101 @@
-"""The running moments by which observations and rewards are scaled."""
+"""What is measured of the task before each update: its scales, its sparsity and its horizon."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from dreamer.learning.agent import Agent
+from dreamer.learning.exploration import unrewarded_share
 from dreamer.learning.window import Window
+from dreamer.learning.world_model import emphasis, lagged_correlations
+from dreamer.maths.reward_scale import RewardScale
 from dreamer.maths.transforms import typical, updated_moments
-from dreamer.models.world import WorldModel, reward_unit
+from dreamer.models.heads import HeavyTailedHead
+from dreamer.models.world import WorldModel
 from dreamer.settings.algorithm import LearnerConfig
 
 Gather = Callable[[Tensor], Tensor]  # Joins a tensor's first axis over all learners.
+Statistics = dict[str, Tensor]  # New values for the agent's buffers of these names.
 
 
-def normalised(
+def with_thumbnails(
     world: WorldModel, config: LearnerConfig, window: Window, gather: Gather
-) -> tuple[Window, dict[str, Tensor]]:
-    """The window with thumbnails and with rewards in the agent's unit, and the new moments."""
-    encoder, statistics = world.encoder, {}
-    if encoder.standardises and "vector" in window.observation:
-        vectors = gather(window.observation["vector"])
+) -> tuple[Window, Statistics]:
+    """The window as the encoder reads it, and the statistics of its observations."""
+    encoder, decoder, seen, statistics = world.encoder, world.decoder, window.observation, {}
+    if encoder.standardises and "vector" in seen:
+        vectors = gather(seen["vector"])
         statistics["world.encoder.moments"] = updated_moments(
             encoder.moments, vectors, config.moments_rate, typical(vectors)
         )
+    if encoder.history is not None:
+        statistics["world.encoder.history.moments"] = updated_moments(
+            encoder.history.moments, gather(seen["history"]), config.moments_rate
+        )
+    if decoder.noise_limit:
+        values = encoder.targets({"vector": seen["vector"]})["vector"]
+        own = lagged_correlations(values.unflatten(0, window.reward.shape), window)
+        correlations = decoder.correlations.lerp(gather(own[None]).mean(0), config.rewards.rate)
+        statistics["world.decoder.correlations"] = correlations
+        statistics["world.decoder.emphasis"] = emphasis(correlations, decoder.noise_limit)
     if (thumbnails := encoder.thumbnails) is not None:
-        raw = thumbnails.raw(window.observation["image"])
+        raw = thumbnails.raw(seen["image"])
         # A window's rows look alike, so its first stands for them.
         firsts = gather(raw[: window.reward.shape[1]])
         statistics["world.encoder.thumbnails.moments"] = updated_moments(
             thumbnails.moments, firsts, config.moments_rate
         )
-        observation = window.observation | {"thumbnail": thumbnails.standardised(raw)}
-        window = window._replace(observation=observation)
-    if config.scale_rewards:
-        # Updated before use, so that the first reward after many of 0 is not huge.
-        rewards = gather(window.reward.view(-1, 1))
-        moments = updated_moments(world.reward_moments, rewards, config.moments_rate)
-        statistics["world.reward_moments"] = moments
-        window = window._replace(reward=window.reward / reward_unit(moments))
+        window = window._replace(observation=seen | {"thumbnail": thumbnails.standardised(raw)})
     return window, statistics
+
+
+def with_scaled_rewards(
+    agent: Agent, config: LearnerConfig, window: Window, gather: Gather
+) -> tuple[Window, Statistics]:
+    """The window with its discount and with rewards in the agent's unit, and their statistics."""
+    reward, is_first, is_terminal = map(
+        gather, (window.reward, window.is_first, window.is_terminal)
+    )
+    batches = agent.batches + 1
+    rate = (1 / batches).clamp(min=config.moments_rate)
+    starts = agent.start_share.lerp(is_first.float().mean(), rate)
+    endings = agent.terminal_share.lerp(is_terminal.float().mean(), rate)
+    ties = unrewarded_share(reward, is_first, terminates=endings > 0)
+    unrewarded = agent.unrewarded.lerp(ties, config.rewards.rate)
+    statistics = {
+        "batches": batches,
+        "start_share": starts,
+        "terminal_share": endings,
+        "unrewarded": unrewarded,
+    }
+    window = window._replace(discount=discount(config, starts, endings))
+    for name in ("world.reward_head", "critic", "slow_critic"):
+        if isinstance(head := agent.get_submodule(name), HeavyTailedHead):
+            # Where most steps tie, rare rewards are all that there is to learn from.
+            statistics[f"{name}.trust"] = head.least_trust ** (1 - unrewarded)
+    if config.scale_rewards:
+        # Updated before use, so that the first reward after many of 0 is not huge. Without a
+        # discount, no finite value of an ending could make up for a centre.
+        scale = RewardScale(*agent.world.reward_scale).updated(
+            reward, is_first, is_terminal, config.moments_rate, centred=config.discount != 1
+        )
+        statistics["world.reward_scale"] = torch.stack(scale)
+        window = window._replace(
+            reward=((window.reward - scale.centre) / scale.unit).masked_fill(window.is_first, 0),
+            ending=scale.ending(window.discount),
+        )
+    return window, statistics
+
+
+def discount(config: LearnerConfig, start_share: Tensor, terminal_share: Tensor) -> Tensor | float:
+    """The one that is set, or one that sees to the end of episodes that terminate.
+
+    A time limit says nothing of how far ahead to look, and a short horizon learns faster.
+    """
+    if config.discount is not None:
+        return config.discount
+    length = 1 / start_share.clamp(min=1e-6)
+    terminating = (terminal_share * length).clamp(max=1)
+    horizon = config.foresight * length * terminating
+    return 1 - 1 / horizon.clamp(config.foresight_min, config.foresight_max)

@@ -10,10 +10,11 @@ from torch.utils._pytree import tree_map
 from dreamer.learning import actor_critic, exploration, imitation, world_model
 from dreamer.learning.agent import Agent
 from dreamer.learning.execution import Execution
-from dreamer.learning.normalisation import Gather, normalised
+from dreamer.learning.normalisation import Gather, with_scaled_rewards, with_thumbnails
 from dreamer.learning.window import Window, read_window
 from dreamer.learning.world_model import Steps
 from dreamer.maths.returns import return_scale, updated_return_range
+from dreamer.maths.reward_scale import RewardScale
 from dreamer.models.rssm import RSSM
 from dreamer.models.views import detached
 from dreamer.models.world import WorldModel
@@ -84,9 +85,11 @@ class Objective:
         """`batch` holds rows [B, config.window, ...]."""
         agent, config, rssm = self.agent, self.config, self.agent.world.rssm
         window = read_window(rssm, batch, config)
-        window, statistics = normalised(agent.world, config, window, self.gather)
+        window, statistics = with_thumbnails(agent.world, config, window, self.gather)
+        window, of_rewards = with_scaled_rewards(agent, config, window, self.gather)
+        statistics |= of_rewards
         by_window = (-1, window.reward.shape[1])
-        cloning = "cloning" in batch  # A tuned entropy and a fading bonus would pull against it.
+        cloning = "cloning" in batch  # Exploring and a tuned entropy would pull against it.
 
         with span("observe"):  # The world model learns from the replayed rows.
             embedding = self.embed(window.observation)
@@ -102,29 +105,30 @@ class Objective:
             if not config.value_includes_arrival:  # With it, the start enters no loss.
                 imagined = torch.cat([start[None], imagined])
             heads = self.predict(imagined.flatten(0, 1))
+            heads = heads._make(x.unflatten(0, imagined.shape[:2]) for x in heads)
+            ended = window.is_terminal[self.starts].flatten()
+            heads = actor_critic.with_endings(agent, config, heads, window, ended)
             if config.rewards.disagreement:
-                mean, unrewarded = exploration.updated_statistics(
+                mean = exploration.updated_mean_disagreement(
+                    agent.ensemble.mean_disagreement,
+                    self.gather(heads.disagreement.detach()),
                     config.rewards.rate,
-                    agent.ensemble,
-                    heads.disagreement.detach(),
-                    window,
-                    self.gather,
                 )
-                unrewarded = unrewarded * (not cloning)
                 statistics["terms.ensemble.mean_disagreement"] = mean
-                statistics["terms.ensemble.drought"] = unrewarded
-                heads = heads._replace(
-                    reward=exploration.with_intrinsic_reward(
-                        config.rewards, heads.reward, heads.disagreement, mean, unrewarded
-                    )
+                intrinsic = exploration.intrinsic_reward(
+                    config, heads.disagreement, mean, statistics["unrewarded"], cloning
                 )
-            scores = self.score(heads._make(x.unflatten(0, imagined.shape[:2]) for x in heads))
+                heads = heads._replace(reward=heads.reward + intrinsic)
+            scores = self.score(heads)
             returns = scores.returns.detach()
 
             scale = torch.ones_like(returns[0, 0])
             if config.scale_returns:
                 low_high = updated_return_range(agent.return_range, self.gather(returns))
                 statistics["return_range"], scale = low_high, return_scale(low_high)
+            if config.baseline_rate:
+                error = self.gather(scores.weight * (returns - scores.value)).mean()
+                statistics["baseline"] = agent.baseline + config.baseline_rate * error
             bonus = config.entropy * entropy
             if config.entropy_target is not None and not cloning:
                 statistics["log_alpha"] = exploration.updated_log_alpha(
@@ -132,12 +136,21 @@ class Objective:
                 )
                 bonus = agent.log_alpha.exp() * bonus
                 metrics["actor/entropy_weight"] = agent.log_alpha.exp() * config.entropy
+            if agent.actor.config.longest_hold:
+                value, alive = self.gather(scores.value[0]), self.gather(scores.weight[0])
+                statistics["value_spread"] = spread = exploration.updated_value_spread(
+                    agent.value_spread, value, alive, config.rewards.rate
+                )
+                living = (agent.baseline - window.ending).relu() * (agent.terminal_share > 0)
+                stakes = spread + (1 - window.discount) * living
+                held = exploration.held_share(config, stakes, agent.unrewarded, agent.batches)
+                statistics["actor.held_share"] = metrics["actor/held_share"] = held * (not cloning)
             actor_loss = actor_critic.actor_loss(config, scores, log_prob, bonus, scale)
             losses["actor"] = actor_loss.view(by_window)
             losses["critic"] = scores.critic_loss.view(by_window)
             if config.weights.replay_value:
                 losses["replay_value"] = self.replay_value_loss(
-                    features, returns[0].view(by_window), window
+                    features, returns[0].view(by_window), scores.centre, window
                 )
             metrics |= {
                 "actor/entropy": entropy.detach().mean(),
@@ -145,15 +158,18 @@ class Objective:
                 "critic/imagined_return": returns.mean(),
                 "critic/return_scale": scale,
             }
+            if isinstance(window.discount, Tensor):
+                metrics["critic/discount"] = window.discount
 
         if cloning:  # The actor also imitates the logged rows.
             taken = batch["action"][:, -config.length :].transpose(0, 1)
             rows = (x.detach().flatten(0, 1) for x in (features, posterior, taken))
             squared, surprise = (x.view(by_window) for x in self.imitation_errors(*rows))
+            offset = RewardScale(*agent.world.reward_scale).level(window.discount)
             fit = imitation.behaviour_cloning(
                 squared, surprise, ~window.is_last, agent.actor.continuous, agent.actor.classes
             )
-            balance = returns.mean().abs() / scale
+            balance = (returns.mean() + offset).abs() / scale
             held, errors = imitation.imitation_losses(fit, batch, losses["actor"], balance)
             losses, metrics = losses | held, metrics | errors
 
@@ -193,6 +209,8 @@ class Objective:
         losses = self.row_losses(steps._replace(observation=numbers))
         for stage in self.image_losses:
             losses |= stage(steps)
+        if agent.world.encoder.gated:
+            losses["gates"] = agent.world.encoder.gates().sum().expand_as(steps.reward)
         metrics = {"model/kl": losses["dynamics"].detach().mean()}
         losses = {name: x.view(shape) for name, x in losses.items() if agent.loss_weights[name]}
         for name in losses.keys() & {"dynamics", "representation"}:

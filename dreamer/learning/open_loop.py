@@ -28,16 +28,18 @@ def predict_open_loop(
     world: WorldModel, batch: Mapping[str, Tensor], observed: int = OBSERVED_ROWS
 ) -> OpenLoop:
     """Observe the first rows of `batch` [B, T, ...], then imagine the rest, without noise."""
-    rows = {key: value.to(world.reward_moments.device) for key, value in batch.items()}
+    rows = {key: value.to(world.reward_scale.device) for key, value in batch.items()}
     shape, states = rows["reward"].shape, []
-    state = world.initial(shape[0])
-    noise = torch.zeros_like(state.z)
+    belief = world.initial(shape[0])
+    state, noise = belief.state, torch.zeros_like(belief.z)
     with evaluating(world):
         for t in range(shape[1]):
             action = rows["action"][:, t - 1]
             if t < observed:
                 seen = {key: rows[key][:, t] for key in OBSERVATION_KEYS if key in rows}
-                state = world.observe(state, action, seen, rows["is_first"][:, t] | (t == 0), noise)
+                is_first = rows["is_first"][:, t] | (t == 0)
+                belief = world.observe(belief, action, seen, is_first, noise)
+                state = belief.state
             else:
                 state = world.imagine(state, action, noise)
             states.append(state.features())

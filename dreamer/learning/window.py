@@ -21,6 +21,8 @@ class Window(NamedTuple):
     is_first: Tensor
     is_last: Tensor
     is_terminal: Tensor
+    discount: Tensor | float = 1.0
+    ending: Tensor | float = 0.0  # The value of a terminal state, in the unit of `reward`.
 
 
 def read_window(rssm: RSSM, batch: Mapping[str, Tensor], config: LearnerConfig) -> Window:
@@ -42,7 +44,7 @@ def read_window(rssm: RSSM, batch: Mapping[str, Tensor], config: LearnerConfig) 
         last_action = torch.cat([torch.zeros_like(last_action[:1]), last_action])
     return Window(
         start,
-        {key: trained(key).flatten(0, 1) for key in OBSERVATION_KEYS if key in batch},
+        {key: trained(key).flatten(0, 1) for key in (*OBSERVATION_KEYS, "history") if key in batch},
         last_action.contiguous(),
         trained("reward"),
         is_first,

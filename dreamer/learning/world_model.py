@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dreamer.learning.window import Window
 from dreamer.models.layers import MLP, Linear, initial_weight
 from dreamer.models.thumbnails import Shrink
 from dreamer.models.world import WorldModel
@@ -20,6 +21,7 @@ from dreamer.spaces import Spaces
 # A decoder that only makes videos learns from one row in this many. Its weight is cut, as the
 # model shares its clip.
 VIDEO_EVERY, VIDEO_WEIGHT = 16, 0.01
+WHITE = 0.2  # A value whose correlations are all under this counts more and more as noise.
 REDUNDANCY_WEIGHT = 0.5  # Barlow Twins' λ, times the size of the embedding.
 
 
@@ -41,12 +43,13 @@ def row_losses(world: WorldModel, config: LearnerConfig, steps: Steps) -> dict[s
     rssm = world.rssm
     kinds = [kind for kind in world.decoder.kinds if kind != "image"]
     targets = world.encoder.targets({kind: steps.observation[kind] for kind in kinds})
-    losses = world.decoder.losses(rssm.split(steps.features), targets)
-    losses["reward"] = world.reward_head.loss(world.reward_head(steps.features), steps.reward)
+    state = rssm.split(steps.features)
+    losses, cause = world.decoder.losses(state, targets), world.cause(state)
+    losses["reward"] = world.reward_head.loss(world.reward_head(cause), steps.reward)
     if (head := world.continuation_head) is not None:
-        losses["continuation"] = head.loss(head(steps.features), steps.is_terminal, config.discount)
+        losses["continuation"] = head.loss(head(cause), steps.is_terminal, config.discount or 0)
     # The recurrence used only the posterior, so the prior takes all steps at once.
-    prior = rssm.prior(rssm.split(steps.features).h)
+    prior = rssm.prior(state.h)
     losses["dynamics"] = rssm.latent.kl(steps.posterior.detach(), prior)
     losses["representation"] = rssm.latent.kl(steps.posterior, prior.detach())
     return losses
@@ -54,6 +57,25 @@ def row_losses(world: WorldModel, config: LearnerConfig, steps: Steps) -> dict[s
 
 def with_free_nats(config: LearnerConfig, kl: Tensor) -> Tensor:
     return (kl.mean().expand_as(kl) if config.floor_after_mean else kl).clamp(min=config.free_nats)
+
+
+def lagged_correlations(values: Tensor, window: Window) -> Tensor:
+    """[1 + A, D]: of `values` [T, B, D] with those a step before, then with each action's entry."""
+    goes_on, size = ~window.is_first[1:].reshape(-1, 1), values.shape[-1]
+    rows = torch.cat([values[1:], values[:-1], window.last_action[1:]], -1).flatten(0, 1) * goes_on
+    rows = F.normalize(rows - goes_on * (rows.sum(0) / goes_on.sum().clamp(min=1)), dim=0)
+    now, before, action = rows[:, :size], rows[:, size : 2 * size], rows[:, 2 * size :]
+    own = 1 + (now * (before - now)).sum(0)  # 1 for a value that keeps still, which is no noise.
+    return torch.cat([own[None], (action.T @ now).float()])
+
+
+def emphasis(correlations: Tensor, limit: float) -> Tensor:
+    """[D]. Values that nothing foretells would fill z, so together they weigh as `limit` do.
+
+    Those that matter still reach z, through the reward or through what they lead to.
+    """
+    white = 1 - (correlations.abs().amax(0) / WHITE).clamp(max=1) ** 4
+    return 1 - white * (1 - limit / white.sum().clamp(min=limit))
 
 
 def image_loss(world: WorldModel, reconstructs: bool, steps: Steps) -> dict[str, Tensor]:

@@ -36,6 +36,15 @@ def unit_moments(size: int) -> Tensor:
     return torch.stack([torch.zeros(size), torch.ones(size), torch.zeros(size)])
 
 
+def deviation(moments: Tensor) -> Tensor:
+    # The floor keeps the rounding noise of a constant from looking like a signal.
+    return torch.maximum(moments[1].sqrt(), 1e-6 + 1e-5 * moments[0].abs())
+
+
+def standardised(x: Tensor, moments: Tensor) -> Tensor:
+    return (x - moments[0]) / deviation(moments)
+
+
 def updated_moments(
     moments: Tensor, samples: Tensor, slowest_rate: float, counted: Tensor | None = None
 ) -> Tensor:

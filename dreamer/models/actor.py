@@ -34,6 +34,8 @@ class Decision(NamedTuple):
 
 
 class Actor(nn.Module):
+    held_share: Tensor  # Of collected steps, those on which to hold a random action.
+
     def __init__(
         self, style: LayerConfig, config: ActorConfig, inputs: int, spaces: Spaces
     ) -> None:
@@ -47,6 +49,8 @@ class Actor(nn.Module):
             self.mean = Linear(style, width, self.continuous, scale)
             self.deviation = Linear(style, width, self.continuous, scale)
         self.choices = nn.ModuleList(Linear(style, width, n, scale) for n in self.classes)
+        if config.longest_hold:
+            self.register_buffer("held_share", torch.zeros(()))
         self.legality = None  # Predicts the environment's action mask, which imagination lacks.
         if spaces.masked:
             self.legality = nn.Sequential(

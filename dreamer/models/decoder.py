@@ -13,6 +13,9 @@ from dreamer.spaces import READ_KINDS, Spaces
 
 
 class Decoder(nn.Module):
+    correlations: Tensor  # [1 + A, D]: of each vector value with its last one, and with the action
+    emphasis: Tensor  # [D]: the weight of each in the loss
+
     def __init__(self, config: ModelConfig, spaces: Spaces, sizes: tuple[int, int]) -> None:
         super().__init__()
         style, vector = config.layer, config.vector
@@ -27,6 +30,12 @@ class Decoder(nn.Module):
                 self.vector.append(Linear(style, self.trunk.outputs, field.size))
             for field in spaces.observed("category"):
                 self.category.append(Linear(style, self.trunk.outputs, sum(field.classes)))
+        self.noise_limit = vector.noise_limit if spaces.vector_size else None
+        if self.noise_limit:
+            self.register_buffer(
+                "correlations", torch.zeros(1 + spaces.action_size, spaces.vector_size)
+            )
+            self.register_buffer("emphasis", torch.ones(spaces.vector_size))
         if spaces.image_channels:
             self.image = IMAGE_DECODERS[config.image.network](config, spaces.image_shape, sizes)
 
@@ -50,5 +59,6 @@ class Decoder(nn.Module):
                 log_probs = [part.log_softmax(-1) for part in prediction.split(self.classes, -1)]
                 losses[key] = -(torch.cat(log_probs, -1) * targets[key]).sum(-1)
             else:
-                losses[key] = (prediction - targets[key]).square().sum(-1)
+                errors = (prediction - targets[key]).square()
+                losses[key] = (errors * self.emphasis if self.noise_limit else errors).sum(-1)
         return losses

@@ -1,19 +1,24 @@
 """From observations to an embedding."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamer.maths.distributions import one_hot
-from dreamer.maths.transforms import symexp, symlog, unit_moments
+from dreamer.maths.transforms import deviation, standardised, symexp, symlog, unit_moments
+from dreamer.models.history import History
 from dreamer.models.images import IMAGE_ENCODERS, centred
-from dreamer.models.layers import MLP
+from dreamer.models.layers import MLP, Linear
 from dreamer.models.thumbnails import Thumbnails
 from dreamer.models.user_parts import build_user_encoders
 from dreamer.settings.algorithm import ModelConfig
 from dreamer.spaces import FAR, READ_KINDS, Kind, Spaces
+
+# A gate can open or shut within a few hundred updates. Those of the history start nearly shut.
+GATE_GAIN, HISTORY_LOGIT = 10, -1.5
 
 
 class Encoder(nn.Module):
@@ -29,11 +34,22 @@ class Encoder(nn.Module):
         # What the user's encoders leave to ours, as ranges of each target's last axis.
         self._left = {kind: _ranges(spaces, kind, config.encoders) for kind in READ_KINDS}
         width = {kind: sum(end - start for start, end in left) for kind, left in self._left.items()}
-        self.vector = self.image = None
+        self.vector = self.image = self.history = None
+        self._recalled: list[tuple[int, int]] = []  # The same ranges in the history, and actions.
+        if (spans := config.rssm.history) and spaces.history_width:
+            self.history, skip = History(spans, spaces), spaces.vector_size
+            self._recalled = [
+                *self._left["vector"],
+                *((skip + start, skip + end) for start, end in self._left["category"]),
+                (spaces.history_width - spaces.action_size, spaces.history_width),
+            ]
         if inputs := width["vector"] + width["category"]:
-            self.vector = MLP(
-                config.layer, inputs, config.vector.width, config.vector.encoder_layers
-            )
+            past = len(spans) * sum(end - start for start, end in self._recalled)
+            self.vector = _vector_encoder(config, inputs, past)
+            if config.vector.gated:
+                logits = HISTORY_LOGIT * (torch.arange(inputs + past) >= inputs)
+                self.gate_logits = nn.Parameter(logits / GATE_GAIN)
+        self.gated = config.vector.gated and self.vector is not None
         self._reads_thumbnails = config.image.network == "thumbnail"
         needed = self._reads_thumbnails or config.image.objective == "thumbnail"
         self.thumbnails = None
@@ -50,7 +66,7 @@ class Encoder(nn.Module):
         targets = {}
         if "vector" in observation:
             vector = observation["vector"]
-            scaled = symlog((vector - self.moments[0]) / self._spread())
+            scaled = symlog(standardised(vector, self.moments))
             far = (vector.abs() == FAR).float()
             targets["vector"] = torch.lerp(scaled, self._far * vector.sign(), far)
         if "category" in observation:
@@ -61,9 +77,13 @@ class Encoder(nn.Module):
             targets["image"] = observation["image"].float() / 255
         return targets
 
+    def gates(self) -> Tensor:
+        """From 0 to 1, for each of the vector encoder's inputs."""
+        return (GATE_GAIN * self.gate_logits).sigmoid()
+
     def raw_vector(self, target: Tensor) -> Tensor:
         """The inverse of `targets` for `vector`."""
-        return symexp(target) * self._spread() + self.moments[0]
+        return symexp(target) * deviation(self.moments) + self.moments[0]
 
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
         """[N, ...] per key -> [N, outputs]. A `thumbnail` of the image is used if there is one."""
@@ -77,15 +97,25 @@ class Encoder(nn.Module):
             [inputs[kind][..., start:end] for start, end in self._left[kind]] for kind in READ_KINDS
         )
         if self.vector is not None:
-            parts.append(self.vector(torch.cat([*vector, *category], -1)))
+            read = [*vector, *category]
+            if self.history is not None:
+                past = self.history(observation["history"])
+                read += [past[..., start:end].flatten(-2) for start, end in self._recalled]
+            joined = torch.cat(read, -1)
+            parts.append(self.vector(joined * (2 * self.gates()) if self.gated else joined))
         if self.image is not None:
             joined = image[0] if len(image) == 1 else torch.cat(image, -1)
             parts.append(self.image(joined if self._reads_thumbnails else centred(joined)))
         return torch.cat(parts, -1)
 
-    def _spread(self) -> Tensor:
-        # The floor keeps the rounding noise of a constant from looking like a signal.
-        return torch.maximum(self.moments[1].sqrt(), 1e-6 + 1e-5 * self.moments[0].abs())
+
+def _vector_encoder(config: ModelConfig, inputs: int, past: int) -> MLP:
+    """The weights on the `past` inputs start at 0, so that a task that needs none loses nothing."""
+    layers = config.vector.encoder_layers
+    network = MLP(config.layer, inputs if layers else inputs + past, config.vector.width, layers)
+    if layers:
+        network[0].weight = nn.Parameter(F.pad(cast(Linear, network[0]).weight.detach(), (0, past)))
+    return network
 
 
 def _ranges(spaces: Spaces, kind: Kind, taken: Collection[str]) -> list[tuple[int, int]]:

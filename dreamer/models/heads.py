@@ -1,5 +1,8 @@
 """Heads that predict one number from features [..., F]."""
 
+from functools import partial
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -7,6 +10,9 @@ from dreamer.maths.distributions import IndependentNormal, fixed_scale
 from dreamer.maths.twohot import BINS, make_bins, twohot_loss, twohot_mean
 from dreamer.models.layers import MLP, Linear
 from dreamer.settings.algorithm import ContinuationConfig, HeadConfig, LayerConfig
+
+FEW_BINS, REACH = 32, 11.0  # The outermost bin is at sinh 11, which is 30,000 units.
+BASE_RATE_GAIN = 20  # So that a base rate moves by several nats within a hundred updates.
 
 
 def _network(
@@ -49,6 +55,44 @@ class TwoHotHead(nn.Sequential):
         return twohot_loss(output, target.detach(), self.bins)
 
 
+class HeavyTailedHead(nn.Sequential):
+    """Two-hot regression over a few bins, which are even near 0 and widen exponentially.
+
+    Its mean is unbiased, and a rare large target pulls no harder than any other. A small error in
+    a far bin's chance would swamp that mean, and a network soon memorises the few rows that fall
+    there. So such a bin's logit is mostly a base rate, which the state moves only slowly.
+    """
+
+    bins: Tensor
+    widths: Tensor
+    prior: Tensor
+    least_trust: Tensor
+    trust: Tensor  # [bins]: the network's share in each logit
+
+    def __init__(self, style: LayerConfig, config: HeadConfig, inputs: int) -> None:
+        super().__init__(*_network(style, config, inputs, FEW_BINS, config.init_scale))
+        grid = torch.linspace(-REACH, REACH, FEW_BINS)
+        constant = partial(self.register_buffer, persistent=False)
+        constant("bins", config.unit * grid.sinh())
+        constant("widths", self.bins.diff())
+        constant("prior", -2 * grid.abs())  # Even chances would let the far bins rule the mean.
+        constant("least_trust", (1 + (grid.sinh() / config.tail).square()).rsqrt())
+        self.register_buffer("trust", self.least_trust.clone())
+        self.base_rate = nn.Parameter(torch.zeros(FEW_BINS))
+
+    def mean(self, output: Tensor) -> Tensor:
+        return (self._logits(output).softmax(-1) * self.bins).sum(-1)
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        beyond = ((target.detach()[..., None] - self.bins[:-1]) / self.widths).clamp(0, 1)
+        shares = [1 - beyond[..., :1], beyond[..., :-1] - beyond[..., 1:], beyond[..., -1:]]
+        return -(self._logits(output).log_softmax(-1) * torch.cat(shares, -1)).sum(-1)
+
+    def _logits(self, output: Tensor) -> Tensor:
+        own = (output.float() + self.prior).log_softmax(-1)
+        return torch.lerp(self.prior + BASE_RATE_GAIN * self.base_rate, own, self.trust)
+
+
 class ContinuationHead(nn.Sequential):
     """The probability that an episode goes on."""
 
@@ -66,8 +110,13 @@ class ContinuationHead(nn.Sequential):
         return F.binary_cross_entropy_with_logits(logit, label, reduction="none")
 
 
-ScalarHead = GaussianHead | TwoHotHead
+ScalarHead = GaussianHead | TwoHotHead | HeavyTailedHead
+HEADS: dict[str, type[ScalarHead]] = {
+    "gaussian": GaussianHead,
+    "twohot": TwoHotHead,
+    "heavy_tailed": HeavyTailedHead,
+}
 
 
 def make_head(style: LayerConfig, config: HeadConfig, inputs: int) -> ScalarHead:
-    return (TwoHotHead if config.output == "twohot" else GaussianHead)(style, config, inputs)
+    return HEADS[config.output](style, config, inputs)

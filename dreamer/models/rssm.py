@@ -66,4 +66,4 @@ class RSSM(nn.Module):
         return State(h, self.latent.sample(self.prior(h), noise))
 
     def _advance(self, state: State, action: Tensor) -> Tensor:
-        return self.cell(*state, action / action.detach().abs().clamp(min=1))
+        return self.cell(state.h, state.z, action / action.detach().abs().clamp(min=1))

@@ -1,17 +1,30 @@
 """The world model: observations become latent states, and states predict what comes next."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dreamer.maths.transforms import unit_moments
+from dreamer.maths.reward_scale import RewardScale
 from dreamer.models.decoder import Decoder
 from dreamer.models.encoder import Encoder
 from dreamer.models.heads import ContinuationHead, make_head
 from dreamer.models.rssm import RSSM, State
 from dreamer.settings.algorithm import ModelConfig
 from dreamer.spaces import Spaces
+
+
+class Belief(NamedTuple):
+    """All that acting carries from step to step."""
+
+    h: Tensor
+    z: Tensor
+    history: Tensor  # [..., 0] where there is none
+
+    @property
+    def state(self) -> State:
+        return State(self.h, self.z)
 
 
 class StateEstimator(nn.Module):
@@ -21,40 +34,54 @@ class StateEstimator(nn.Module):
         super().__init__()
         self.encoder = Encoder(config, spaces)
         self.rssm = RSSM(config.layer, config.rssm, spaces.action_size, self.encoder.outputs)
+        self.sizes = (*self.rssm.sizes, len(config.rssm.history) * spaces.history_width)
 
-    def initial(self, batch_size: int) -> State:
-        """The state before an episode's first observation."""
-        return self.rssm.initial(batch_size)
+    def initial(self, batch_size: int) -> Belief:
+        """That before an episode's first observation."""
+        h, z = self.rssm.initial(batch_size)
+        return Belief(h, z, h.new_zeros(batch_size, self.sizes[2]))
 
     def observe(
         self,
-        state: State,
+        belief: Belief,
         last_action: Tensor,
         observation: Mapping[str, Tensor],
         is_first: Tensor,
         noise: Tensor,
-    ) -> State:
-        """The state after `last_action` [N, A] has led to `observation` [N, ...].
+    ) -> Belief:
+        """The belief after `last_action` [N, A] has led to `observation` [N, ...].
 
         Rows where `is_first` [N] start an episode. Zero `noise` [N, Z] gives the likeliest state.
         """
-        return self.rssm.observe(state, last_action, self.encoder(observation), is_first, noise)[0]
+        history = belief.history
+        if self.encoder.history is not None:
+            history = self.encoder.history.advance(history, last_action, observation, is_first)
+        embedding = self.encoder({**observation, "history": history})
+        state, _ = self.rssm.observe(belief.state, last_action, embedding, is_first, noise)
+        return Belief(state.h, state.z, history)
 
 
 class WorldModel(StateEstimator):
     """Dreamer's world model (Hafner et al., 2020, "Dream to Control")."""
 
-    reward_moments: Tensor  # [3, 1]. They stay at mean 0 and variance 1 unless rewards are scaled.
+    reward_scale: Tensor  # A `RewardScale`, stacked.
 
     def __init__(self, config: ModelConfig, spaces: Spaces) -> None:
         super().__init__(config, spaces)
-        style, features = config.layer, self.rssm.feature_size
+        # h has seen the last state and action, and not what chance made of them. A head that reads
+        # it alone learns the true odds, which a Gaussian prior over z could only approximate.
+        self.outcomes_from_h = config.outcomes_from == "h"
+        inputs = self.rssm.sizes[0] if self.outcomes_from_h else self.rssm.feature_size
         self.decoder = Decoder(config, spaces, self.rssm.sizes)
-        self.reward_head = make_head(style, config.reward, features)
+        self.reward_head = make_head(config.layer, config.reward, inputs)
         self.continuation_head = None
         if config.continuation.enabled:
-            self.continuation_head = ContinuationHead(style, config.continuation, features)
-        self.register_buffer("reward_moments", unit_moments(1))
+            self.continuation_head = ContinuationHead(config.layer, config.continuation, inputs)
+        self.register_buffer("reward_scale", torch.tensor([0.0, 1.0, 0.0, 0.0]))
+
+    def cause(self, state: State) -> Tensor:
+        """[N, ...]: what the reward and continuation heads read."""
+        return state.h if self.outcomes_from_h else state.features()
 
     def imagine(self, state: State, action: Tensor, noise: Tensor) -> State:
         """The state that `action` [N, A] leads to. Zero `noise` [N, Z] gives the likeliest."""
@@ -62,14 +89,16 @@ class WorldModel(StateEstimator):
 
     def reward(self, state: State) -> Tensor:
         """[N]: the reward for arriving at `state`, in the environment's units."""
-        scaled = self.reward_head.mean(self.reward_head(state.features()))
-        return scaled * reward_unit(self.reward_moments)
+        scale = RewardScale(*self.reward_scale)
+        return scale.centre + scale.unit * self.reward_head.mean(
+            self.reward_head(self.cause(state))
+        )
 
     def continuation(self, state: State, discount: float) -> Tensor:
         """[N]: the chance that the episode goes on, times the `discount` it was trained with."""
         if self.continuation_head is None:
             return torch.full_like(state.h[:, 0], discount)
-        logit = self.continuation_head(state.features())
+        logit = self.continuation_head(self.cause(state))
         return self.continuation_head.discounted(logit, discount)
 
     def decode(self, state: State) -> dict[str, Tensor]:
@@ -85,8 +114,3 @@ class WorldModel(StateEstimator):
             logits = observation["category"].split(self.decoder.classes, -1)
             observation["category"] = torch.cat([part.softmax(-1) for part in logits], -1)
         return observation
-
-
-def reward_unit(moments: Tensor) -> Tensor:
-    """The root mean square of rewards, which the heads count in; 1 if they are not scaled."""
-    return (moments[1, 0] + moments[0, 0] ** 2).sqrt().clamp(min=1e-8)

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from dreamer.records import LATENT_KEYS, numpy_views
-from dreamer.replay.rewards import RewardCap
+from dreamer.replay.rewards import LoneReward
 from dreamer.replay.sampler import SliceSampler
 from dreamer.replay.storage import RowIndex, Storage
 
@@ -26,10 +26,10 @@ class ReplayBuffer:
         window: int,
         online: bool = False,
         seed: int = 0,
-        cap_rewards: bool = False,
+        lone_reward: float | None = None,
         recency: float = 1,
     ) -> None:
-        self.cap = RewardCap() if cap_rewards else None
+        self.cap = LoneReward(lone_reward) if lone_reward else None
         self.storage = storage
         self.sampler = SliceSampler(storage, window, online, seed, recency)
         self._saved = np.zeros(storage.streams, np.int64)
@@ -44,15 +44,14 @@ class ReplayBuffer:
         positions = self.storage.positions(index)
         self._unsaved_latents[positions] = True
         self.sampler.queue_new_windows()
-        if self.cap:
-            self.cap.add(self.storage.columns["reward"][positions])
+        self._note_rewards(positions)
 
     def sample(self, batch_size: int) -> tuple[TensorDict, RowIndex]:
         """Rows [batch_size, window], and where they came from."""
         index = self.sampler.draw(batch_size)
         rows = self.storage.read(index)
         if self.cap:
-            self.cap.apply(rows["reward"].numpy())
+            self.cap.apply(rows["reward"].numpy(), rows["is_first"].numpy())
         return TensorDict(rows, batch_size=index.serial.shape), index
 
     def __getitem__(self, index: RowIndex) -> TensorDict:
@@ -107,14 +106,18 @@ class ReplayBuffer:
             positions = storage.write(RowIndex(values.pop("stream"), values.pop("serial")), values)
             if not values.keys() <= set(LATENT_KEYS):
                 found[positions] = True
-                if self.cap:
-                    self.cap.add(storage.columns["reward"][positions])
+                self._note_rewards(positions)
         if lost := len(self) - int(np.count_nonzero(found)):
             for stream in range(storage.streams):
                 self._close_gaps(stream, found)
             self.sampler.forget_queue()
         self.mark_saved()
         return lost
+
+    def _note_rewards(self, positions: np.ndarray) -> None:
+        if self.cap:
+            columns = self.storage.columns
+            self.cap.add(columns["reward"][positions], columns["is_first"][positions])
 
     def _close_gaps(self, stream: int, found: np.ndarray) -> None:
         """Move a stream's rows up against its cursor. An episode that a gap cuts starts anew."""

@@ -110,7 +110,7 @@ class MixedReplay:
         self._window = collected.sampler.length
         self._starts = logged.window_starts(self._window, held_out=False)
         if collected.cap:
-            collected.cap.add(logged.column("reward"))
+            collected.cap.add(logged.column("reward"), logged.column("is_first"))
 
     def sample(self, batch_size: int) -> tuple[TensorDict, RowIndex]:
         """Rows [batch_size, window], the logged ones first, and where they came from."""
@@ -121,7 +121,7 @@ class MixedReplay:
         rows = self.logged.storage.read(index, tuple(collected.storage.columns))
         index = RowIndex(np.full_like(index.stream, LOGGED), index.serial)
         if collected.cap:
-            collected.cap.apply(rows["reward"].numpy())
+            collected.cap.apply(rows["reward"].numpy(), rows["is_first"].numpy())
         if count < batch_size:
             others, where = collected.sample(batch_size - count)
             rows = {key: torch.cat([own, others[key]]) for key, own in rows.items()}

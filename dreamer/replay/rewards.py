@@ -1,4 +1,4 @@
-"""Keeps a freak reward from setting the scale of all the others."""
+"""Tells a sensor's glitch from a rare reward, as far as anything can: the second comes again."""
 
 import logging
 
@@ -6,39 +6,40 @@ import numpy as np
 
 log = logging.getLogger(__name__)
 
-WITNESSES = 8
-FACTOR = 10
-ALWAYS_TRUSTED = 10.0  # Shaped rewards can grow through many magnitudes on their way up to 1.
 
+class LoneReward:
+    """Holds a reward that has been paid only once to `reach` times the range of all the others.
 
-class RewardCap:
-    """A reward counts in full once `WITNESSES` steps have paid a tenth as much.
-
-    Until then it is trained on as `FACTOR` times what that many steps have paid. A batch cannot
-    tell a glitch that is drawn often from a rare goal; only a count of the steps themselves can.
+    It stays the best or the worst by far, so the agent still seeks or shuns it. As soon as another
+    comes near it, both count in full. While all the others are equal, it counts in full at once.
     """
 
-    def __init__(self) -> None:
-        self._largest = np.zeros(0, np.float32)  # Sizes above 0, in rising order.
-        self._told = False
+    def __init__(self, reach: float) -> None:
+        self._reach = reach
+        self._extremes = np.zeros(0, np.float32)  # The two lowest, then the two highest.
+        self._told: set[float] = set()
 
-    def add(self, rewards: np.ndarray) -> None:
-        sizes = abs(rewards[rewards != 0])
-        self._largest = np.sort(np.concatenate([self._largest, sizes]))[-WITNESSES:]
+    def add(self, rewards: np.ndarray, is_first: np.ndarray) -> None:
+        ordered = np.sort(np.concatenate([self._extremes, rewards[~is_first]]))
+        self._extremes = np.delete(ordered, np.s_[2:-2])
 
-    def apply(self, rewards: np.ndarray) -> None:
+    def apply(self, rewards: np.ndarray, is_first: np.ndarray) -> None:
         """In place."""
-        if not self._largest.size:
+        if len(self._extremes) < 4:
             return
-        cap = FACTOR * float(self._largest[0])
-        if (largest := float(self._largest[-1])) <= max(cap, ALWAYS_TRUSTED):
+        lowest, low, high, highest = self._extremes.tolist()
+        margin = self._reach * (high - low)
+        least, most = low - margin, high + margin
+        if not margin or least <= lowest <= highest <= most:
             return
-        freaks = abs(rewards) > max(cap, ALWAYS_TRUSTED)
-        rewards[freaks] = np.sign(rewards[freaks]) * cap
-        if not self._told:
-            self._told = True
+        np.clip(rewards, least, most, out=rewards, where=~is_first)
+        for lone in {x for x in (lowest, highest) if not least <= x <= most} - self._told:
+            self._told.add(lone)
             log.warning(
-                "A reward of size %g is far beyond the others, so it counts as %g until about "
-                "that much has been paid %d times.",
-                *(largest, cap, WITNESSES),
+                "One step paid %g, and all others from %g to %g. It may be a glitch, so it counts "
+                "as %g until a reward like it comes again.",
+                lone,
+                low,
+                high,
+                min(max(lone, least), most),
             )

@@ -57,6 +57,7 @@ class RSSMConfig:
     classes: Count = setting(1, "of each categorical variable")
     deviation: Deviation = setting("sigmoid", "how a Gaussian z's deviation is kept positive")
     min_std: Positive = setting(0.03, "the least that it can be")
+    history: list[Count] = setting([8, 64], "spans of the moving averages that the encoder reads")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class VectorConfig:
     width: Width = setting(per_size(128, 256, 896, 1792), "of the vector encoder and decoder")
     encoder_layers: Layers = setting(1, "hidden layers of the vector encoder")
     decoder_layers: Layers = setting(2, "hidden layers of the vector decoder")
+    gated: bool = setting(True, "learn a gate on each of the encoder's inputs")
+    noise_limit: Positive | None = setting(1, "values that are white noise weigh as this many")
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,11 @@ class ImageConfig:
 class HeadConfig:
     layers: Layers = setting(2, "hidden layers")
     width: Width = setting(per_size(64, 128, 512, 1024), "of each of them")
-    output: Literal["gaussian", "twohot"] = setting("gaussian", "the distribution it predicts")
+    output: Literal["gaussian", "twohot", "heavy_tailed"] = setting(
+        "heavy_tailed", "the distribution it predicts; twohot is V3's"
+    )
     unit: Positive = setting(1, "what an output of 1 stands for")
+    tail: Positive = setting(2, "with heavy_tailed: beyond this many units, chances change slowly")
     init_scale: NonNegative = setting(0, "factor on the last layer's first weights")
 
 
@@ -107,6 +113,7 @@ class ActorConfig:
     init_scale: NonNegative = setting(0.01, "factor on the last layer's first weights")
     exploration_std: NonNegative = setting(0, "extra noise on actions while collecting")
     latent_noise: NonNegative = setting(0, "factor on the noise in z while collecting")
+    longest_hold: Whole = setting(200, "steps for which a random action may be held; 0 for none")
     mask_logit: float = setting(
         -3, "imagination bars a choice if its logit of being legal is lower"
     )
@@ -127,9 +134,12 @@ class ModelConfig:
     rssm: RSSMConfig = section()
     vector: VectorConfig = section()
     image: ImageConfig = section()
+    outcomes_from: Literal["h", "state"] = setting(
+        "h", "what predicts rewards and endings; h has not seen the chance that they hold"
+    )
     reward: HeadConfig = section()
     continuation: ContinuationConfig = section()
-    critic: HeadConfig = section(width=per_size(96, 192, 640, 1408), unit=20)
+    critic: HeadConfig = section(width=per_size(96, 192, 640, 1408), unit=0.2, tail=5)
     actor: ActorConfig = section()
     ensemble: EnsembleConfig = section()
     encoders: dict[str, str] = setting({}, "your own, by observation key: KEY: module:callable")
@@ -150,8 +160,9 @@ class LossWeights:
     actor: NonNegative = setting(1, "of the actor's loss in imagination")
     critic: NonNegative = setting(1, "of the critic's loss in imagination")
     replay_value: NonNegative = setting(
-        when("learner.value_includes_arrival", 0, 2), "of the critic's loss on replayed rows"
+        when("learner.value_includes_arrival", 0, 0.5), "of the critic's loss on replayed rows"
     )
+    gates: NonNegative = setting(0.03, "of the sum of the encoder's gates, which shuts idle inputs")
     ensemble: NonNegative = setting(0.1, "of the ensemble's loss")
 
 
@@ -162,7 +173,8 @@ class RewardWeights:
         when("model.ensemble.members", 0.3, 0), "weight of the ensemble's; below 0 it is a penalty"
     )
     fading: bool = setting(True, "pay the disagreement only while the task pays for almost nothing")
-    rate: Fraction = setting(0.02, "how fast the statistics behind the disagreement's pay follow")
+    fading_power: NonNegative = setting(6, "of the share of such steps, by which it is multiplied")
+    rate: Fraction = setting(0.02, "how fast the statistics that steer exploring follow")
 
 
 @dataclass(frozen=True)
@@ -188,7 +200,7 @@ class LearnerConfig:
     batch_size: Annotated[Count, Le(10**6)] = setting(per_size(32, 64, 128, 256), "in windows")
     length: Annotated[int, Ge(2), Le(10_000)] = setting(8, "trained rows in a window of replay")
     context: Literal["state", "action", "none"] = setting("state", "taken from the row before it")
-    scale_rewards: bool = setting(True, "divide rewards by their running root mean square")
+    scale_rewards: bool = setting(True, "centre rewards, and divide by their mean deviation")
     moments_rate: Fraction = setting(0.002, "how fast observations' and rewards' statistics follow")
     vector_limit: Count | None = setting(24, "a longer vector weighs only as this many values do")
     image_compression: Positive = setting(4, "with images, the factor on weights.representation")
@@ -197,11 +209,15 @@ class LearnerConfig:
     horizon: Annotated[int, Ge(2), Le(1_000)] = setting(8, "imagined steps from each start")
     imagine_every: Count = setting(2, "every n-th row of a window is a start")
     imagine_from_last: bool = setting(True, "whether a window's last row may be one")
-    imagination_noise: NonNegative = setting(0.3, "factor on imagined z's noise; 1 under reinforce")
-    discount: Fraction = setting(0.99, "per agent step")
+    imagination_noise: NonNegative = setting(1, "factor on imagined z's noise; 1 under reinforce")
+    discount: Fraction | None = setting(None, "per agent step; null follows the episodes' length")
+    foresight: Positive = setting(2, "1 / (1 - discount) is then this many episodes that terminate")
+    foresight_min: Annotated[float, Ge(1)] = setting(100, "but at least this many steps")
+    foresight_max: Annotated[float, Ge(1)] = setting(500, "and at most this many")
+    least_risk: Fraction = setting(3e-4, "a step's chance of terminating that counts as none")
     return_lambda: Fraction = setting(0.95, "of the lambda-return: 0 is one step, 1 the horizon")
     replay_lambda: Fraction | None = setting(0.7, "that along replayed rows; null is return_lambda")
-    expectile: Fraction = setting(0.3, "of imagined returns, for the critic; 0.5 is their mean")
+    expectile: Fraction = setting(0.5, "of imagined returns, for the critic; 0.5 is their mean")
     value_includes_arrival: bool = setting(False, "a state's value counts its own reward, as in V1")
     actor_gradient: Literal["dynamics", "reinforce"] = setting(
         "dynamics", "through the model, or by the score function, which choices always use"
@@ -214,7 +230,11 @@ class LearnerConfig:
     )
     log_alpha_min: float = setting(-6, "its limits, so that it soon returns from a hopeless target")
     log_alpha_max: float = setting(4, "both are relative to the weight that was set")
+    held_share: Fraction = setting(0.5, "of collected steps, the most that hold a random action")
+    held_updates: Count = setting(500, "after which that share has halved")
+    held_below: Positive = setting(8, "the spread of states' values above which none is held")
     scale_returns: bool = setting(True, "divide advantages by the running spread of returns")
+    baseline_rate: Fraction = setting(0.2, "how fast the level of all values follows; 0 for none")
     slow_critic_rate: Fraction = setting(0.1, "how fast the slow critic follows; 0 for none")
     average_rate: Fraction = setting(0.01, "how fast the evaluated weights follow; 0 for at once")
     average_share: Fraction = setting(0.1, "of all updates, the most that this average spans")
@@ -243,4 +263,7 @@ class ReplayConfig:
     capacity: Count = setting(1_000_000, "rows; only those in use take memory")
     online: bool = setting(True, "train on each new window once, before drawing at random")
     recency: Annotated[float, Ge(1)] = setting(3, "the oldest share s gets s^recency of the draws")
+    lone_reward: Positive | None = setting(
+        10, "a reward paid only once counts as at most this many ranges beyond the others"
+    )
     storage: Literal["memory", "disk"] = setting("memory", "disk is in the run directory")

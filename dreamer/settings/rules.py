@@ -128,6 +128,14 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             "set learner.rewards.disagreement=1.",
         ),
         (
+            learner.discount is None and config.model.continuation.includes_discount,
+            "model.continuation.includes_discount needs a number, as in learner.discount=0.99.",
+        ),
+        (
+            learner.foresight_min > learner.foresight_max,
+            "learner.foresight_min exceeds learner.foresight_max; raise the latter.",
+        ),
+        (
             learner.weights.replay_value and learner.value_includes_arrival,
             "learner.weights.replay_value needs learner.value_includes_arrival=false.",
         ),

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ import yaml
 
 from dreamer.settings.algorithm import LossWeights
 
-FORMAT = 2  # Of a checkpoint. An earlier version refuses a later format.
+FORMAT = 3  # Of a checkpoint. An earlier version refuses a later format.
 
 # Keys that came after the first release, each with the value that keeps the behaviour from
 # before it. That need not be its default. A loss's weight that has no row was 0.
@@ -63,8 +64,25 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.log_alpha_min": -6.0,
     "learner.log_alpha_max": 4.0,
     "learner.moments_rate": 0.002,
+    "learner.rewards.fading_power": 6.0,
     "learner.rewards.rate": 0.02,
     "model.actor.mask_logit": -3.0,
+    "model.rssm.history": [],
+    "model.vector.noise_limit": None,
+    "model.vector.gated": False,
+    "model.reward.tail": 2.0,
+    "model.critic.tail": 6.0,
+    "learner.foresight": 2.0,
+    "learner.foresight_min": 100.0,
+    "learner.foresight_max": 500.0,
+    "learner.least_risk": 0.0,
+    "model.outcomes_from": "state",
+    "model.actor.longest_hold": 0,
+    "learner.baseline_rate": 0.0,
+    "learner.held_share": 0.5,
+    "learner.held_updates": 500,
+    "learner.held_below": 8.0,
+    "replay.lone_reward": 10.0,
     "env.factory": None,
     "env.wrappers": [],
     "log.info": [],
@@ -83,7 +101,15 @@ ADDED_STATE: dict[str, Any] = {
     "spaces.bypassed": [],
     "spaces.frameskip": 1,
 }
-ADDED_TENSORS = {"agent.log_alpha": 0.0}  # Scalars.
+ADDED_TENSORS = {  # Scalars.
+    "agent.log_alpha": 0.0,
+    "agent.baseline": 0.0,
+    "agent.batches": 0.0,
+    "agent.start_share": 0.0,
+    "agent.terminal_share": 0.0,
+    "agent.unrewarded": 1.0,
+    "agent.value_spread": 0.0,
+}
 # How a tensor's name began, and how it begins now. An old beginning must never be used again.
 RENAMED_TENSORS = {
     "agent.encoder.": "agent.world.encoder.",
@@ -92,6 +118,7 @@ RENAMED_TENSORS = {
     "agent.reward.": "agent.world.reward_head.",
     "agent.continuation.": "agent.world.continuation_head.",
     "agent.reward_moments": "agent.world.reward_moments",
+    "agent.terms.ensemble.drought": "agent.unrewarded",
     "agent.entropy_gain": "agent.log_alpha",
     "agent.terms.ensemble.usual_disagreement": "agent.terms.ensemble.mean_disagreement",
 }
@@ -100,9 +127,7 @@ RENAMED_TENSORS = {
 def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Today's form of whichever parts `stored` has: `config`, `tensors`, or a whole manifest."""
     parts = {
-        name: ADDED_TENSORS | {_renamed(key): tensor for key, tensor in part.items()}
-        if name == "tensors"
-        else copy.deepcopy(part)
+        name: _tensors(part) if name == "tensors" else copy.deepcopy(part)
         for name, part in stored.items()
     }
     config = parts.get("config")
@@ -147,6 +172,16 @@ def _take(section: Any, key: str) -> list[Any]:
     if not isinstance(section, dict) or name not in section:
         return []
     return _take(section[name], rest) if rest else [section.pop(name)]
+
+
+def _tensors(stored: Mapping[str, Any]) -> dict[str, Any]:
+    tensors: dict[str, Any] = ADDED_TENSORS | {_renamed(key): x for key, x in stored.items()}
+    # Up to format 2, rewards had no centre, and their unit was their root mean square.
+    if (moments := tensors.pop("agent.world.reward_moments", None)) is not None:
+        mean, variance, batches = moments.flatten().tolist()
+        unit = max(math.sqrt(variance + mean**2), 1e-8)
+        tensors["agent.world.reward_scale"] = moments.new_tensor([0, unit, batches, 0])
+    return tensors
 
 
 def _renamed(key: str) -> str:

@@ -162,6 +162,12 @@ def _announce_resume(plan: Plan, checkpoint: Checkpoint) -> None:
     changes = ", ".join(differences(checkpoint.config, plan.config).values())
     frames = checkpoint.content["counters"]["frames"]
     log.info("Resuming at %s frames%s.", f"{frames:,}", changes and f", with {changes}")
+    if checkpoint.content["format"] < 3 and plan.config.learner.scale_rewards:
+        log.info(
+            "From here on it learns under corrected rules: rewards are centred, and rare ones "
+            "count in full. It keeps its own networks and settings, which handle chance and "
+            "memory worse than a new run's."
+        )
     if frames >= plan.config.frames > 0:
         log.info("The run has reached its frames; raise frames to train on.")
 
@@ -204,7 +210,7 @@ def _make_replay(plan: Plan) -> ReplayBuffer:
         config.learner.window,
         online=config.replay.online,
         seed=seed,
-        cap_rewards=config.learner.scale_rewards,
+        lone_reward=config.replay.lone_reward,
         recency=config.replay.recency,
     )
 

@@ -1,0 +1,46 @@
+"""The running centre and unit of rewards, which leave the best policy as it is."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The least unit, as a share of the centre: above rounding noise, and, once episodes terminate,
+# so large that the loss of the centre for ever is within the critic's reach.
+RESOLUTION, RESOLUTION_WITH_ENDINGS = 1e-5, 1e-2
+
+
+class RewardScale(NamedTuple):
+    """Scalars. The heads count in (reward - centre) / unit."""
+
+    centre: Tensor
+    spread: Tensor  # The mean absolute deviation, which rare large rewards move little.
+    batches: Tensor  # Seen since rewards first differed.
+    terminates: Tensor  # 1 once an episode has.
+
+    @property
+    def unit(self) -> Tensor:
+        least = (RESOLUTION + RESOLUTION_WITH_ENDINGS * self.terminates) * self.centre.abs()
+        return torch.maximum(self.spread, least + 1e-20)
+
+    def level(self, discount: Tensor | float) -> Tensor:
+        """What centring has taken from every value."""
+        return self.centre / self.unit / (1 - discount + 1e-12)
+
+    def ending(self, discount: Tensor | float) -> Tensor:
+        """The value of a terminal state, after which every step pays 0 and so loses the centre.
+
+        Until there has been one, it would only magnify the errors of the continuation head.
+        """
+        return -self.terminates * self.level(discount)
+
+    def updated(
+        self, reward: Tensor, is_first: Tensor, is_terminal: Tensor, rate: float, centred: bool
+    ) -> "RewardScale":
+        """After a batch of rows. A plain average at first, then one that moves at `rate`."""
+        weights = ~is_first / (~is_first).sum().clamp(min=1)
+        share = (1 / (self.batches + 1)).clamp(min=rate)
+        centre = self.centre.lerp((reward * weights).sum() * centred, share)
+        spread = self.spread.lerp(((reward - centre).abs() * weights).sum(), share)
+        batches = self.batches + (spread > RESOLUTION * centre.abs())
+        return RewardScale(centre, spread, batches, self.terminates.maximum(is_terminal.any()))
