@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dreamer.learning import normalisation
+from dreamer.learning.actor_critic import critic_unit
 from dreamer.learning.agent import Agent
-from dreamer.learning.exploration import with_intrinsic_reward
+from dreamer.learning.exploration import intrinsic_reward
 from dreamer.learning.objective import SATURATED
 from dreamer.maths.returns import lambda_returns
+from dreamer.maths.reward_scale import RewardScale
 from dreamer.models.rssm import State
-from dreamer.models.world import reward_unit
 from dreamer.settings.algorithm import LearnerConfig
 
 STARTS = 256
@@ -101,19 +103,23 @@ def _returns(
     states: State,
     generator: torch.Generator,
 ) -> Returns:
-    world, discount, unit = agent.world, config.discount, reward_unit(agent.world.reward_moments)
+    world, scale = agent.world, RewardScale(*agent.world.reward_scale)
+    discount = float(normalisation.discount(config, agent.start_share, agent.terminal_share))
+    dynamics = config.actor_gradient == "dynamics" and agent.actor.continuous
+    spread = config.imagination_noise if dynamics else 1
 
     def with_bonus(reward: Tensor, state: State) -> Tensor:
         """The critic has learnt whatever the actor is paid."""
         if not (config.rewards.disagreement and agent.ensemble.mean_disagreement):
             return config.rewards.task * reward
-        ensemble = agent.ensemble
-        novelty = ensemble.disagreement(state.h), ensemble.mean_disagreement, ensemble.drought
-        return unit * with_intrinsic_reward(config.rewards, reward / unit, *novelty)
+        novelty = agent.ensemble.disagreement(state.h), agent.ensemble.mean_disagreement
+        bonus = intrinsic_reward(config, *novelty, agent.unrewarded, cloning=False)
+        return config.rewards.task * reward + scale.unit * bonus
 
     def value(state: State) -> Tensor:
         """Of what follows the state."""
-        whole = unit * agent.critic.mean(agent.critic(state.features()))
+        own = critic_unit(agent, config) * agent.critic.mean(agent.critic(state.features()))
+        whole = scale.unit * (agent.baseline + own + config.rewards.task * scale.level(discount))
         if config.value_includes_arrival:
             return (whole - with_bonus(world.reward(state), state)) / discount
         return whole
@@ -128,9 +134,11 @@ def _returns(
     weight, rewards = torch.ones(len(starts)), torch.zeros(len(starts))
     for _ in range(config.horizon):
         action = agent.actor.sample(state.features(), agent.actor.noise((len(starts),), generator))
-        state = world.imagine(state, action, world.rssm.latent.noise((len(starts),), generator))
+        noise = spread * world.rssm.latent.noise((len(starts),), generator)
+        state = world.imagine(state, action, noise)
         rewards += weight * with_bonus(world.reward(state), state)
-        weight *= world.continuation(state, discount)
+        going_on = world.continuation(state, discount) + discount * config.least_risk
+        weight *= going_on.clamp(max=discount)
     return Returns(
         discounted_sums(reward, ends, cut * value(states), discount)[starts],
         rewards + weight * value(state),
@@ -165,7 +173,7 @@ def _open_loop(
         if "vector" in guess:
             guess |= world.encoder.targets({"vector": guess["vector"]})
         errors = [(x - truth)[going & typical].square().mean() for x in (_joined(guess), first)]
-        ending = 1 - world.continuation(state, config.discount) / config.discount
+        ending = 1 - world.continuation(state, config.discount or 1) / (config.discount or 1)
         chances = [ending[going & terminal].mean(), ending[going & typical & ~terminal].mean()]
         figures.append(
             torch.cat([torch.stack(errors) / variance, torch.stack(chances).clamp(0, 1)])

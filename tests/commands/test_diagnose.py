@@ -62,9 +62,9 @@ def test_a_sound_agent_expects_what_happens(trained):
 @pytest.mark.parametrize(
     ("bias", "shift", "part", "failing"),
     [
-        ("critic.1.bias", 2, "critic", "critic_bias"),
-        ("critic.1.bias", -0.2, "critic", "critic_bias"),
-        ("world.reward_head.1.bias", 1, "model", "reward_bias"),
+        ("baseline", 10, "critic", "critic_bias"),
+        ("baseline", -10, "critic", "critic_bias"),
+        ("world.reward_scale", [5, 0, 0, 0], "model", "reward_bias"),
         ("world.decoder.vector.0.bias", 1, "model", "open_loop_error"),
         ("world.continuation_head.1.bias", 30, "model", "missed_terminations"),
         ("actor.mean.bias", 30, "exploration", "saturation"),
@@ -72,7 +72,7 @@ def test_a_sound_agent_expects_what_happens(trained):
 )
 def test_a_planted_fault_is_laid_at_its_own_door(run_dir, trained, bias, shift, part, failing):
     agent, config = copy.deepcopy(trained[0]), trained[1]
-    agent.get_parameter(bias).data += shift
+    agent.state_dict()[bias] += torch.tensor(shift)
     found = checks(measure(agent, config, play(load_newest(run_dir), agent, 220, 0), 0), RISING, 3)
     assert suspect(found) == part
     assert failing in {check.key for check in found if check.fails}
