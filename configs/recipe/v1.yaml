@@ -66,6 +66,7 @@ learner:
   least_risk: 0
   return_lambda: 0.95
   replay_lambda: null
+  replay_regret: null
   expectile: 0.5
   value_includes_arrival: true
   actor_gradient: dynamics
@@ -94,4 +95,5 @@ learner:
     critic_lr: 8e-5
     epsilon: 1e-7
     clip: 100
+    actor_spike: null
     warmup: 0

@@ -67,6 +67,7 @@ learner:
   least_risk: 0
   return_lambda: 0.95
   replay_lambda: null
+  replay_regret: null
   expectile: 0.5
   value_includes_arrival: false
   actor_gradient: reinforce
@@ -96,4 +97,5 @@ learner:
     critic_lr: ${.model_lr}
     epsilon: 1e-20
     clip: 0.3
+    actor_spike: null
     warmup: 1000

@@ -165,6 +165,8 @@ def replay_value_loss(
         bootstrap[1:],
         mix * ~is_last[1:],
     )
+    if config.replay_regret is not None:  # An old or random action's disaster is not the actor's.
+        returns = returns.maximum(bootstrap[:-1] - config.replay_regret * unit)
     slow_value = _slow_value(agent, features[:-1])
     return ~is_last[:-1] * critic_fit(
         agent, config, output[:-1], (returns - centre) / unit, slow_value

@@ -15,7 +15,15 @@ from dreamer.models.world import WorldModel
 from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 
-SCALARS = ("log_alpha", "baseline", "value_spread", "batches", "start_share", "terminal_share")
+SCALARS = (
+    "log_alpha",
+    "baseline",
+    "value_spread",
+    "batches",
+    "start_share",
+    "terminal_share",
+    "actor_gradient_norm",
+)
 
 
 class Agent(nn.Module):
@@ -25,6 +33,7 @@ class Agent(nn.Module):
     log_alpha: Tensor  # The logarithm of the tuned entropy weight over the configured one.
     baseline: Tensor  # The level of all values. The critic predicts how far a state is from it.
     value_spread: Tensor  # The running mean absolute deviation of replayed states' values.
+    actor_gradient_norm: Tensor  # Its running mean; 0 before the first update.
     batches: Tensor  # Trained on so far.
     # Running shares of replayed rows: those that start an episode, those that terminate one, and
     # those that tie for the lowest reward.

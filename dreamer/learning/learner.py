@@ -115,7 +115,8 @@ class Learner:
         with span("optimise"), torch.no_grad():
             total = outcome.total.clone()
             self.ranks.average_(total, *(each.gradient for each in self.optimisers.values()))
-            norms = {f"gradient_norm/{name}": each.clip() for name, each in self.optimisers.items()}
+            norms, usual_norms = self._clip()
+            outcome = outcome._replace(statistics=outcome.statistics | usual_norms)
             statistics = (value.sum() for value in outcome.statistics.values())
             checked = [total, *norms.values(), *statistics]
             finite = torch.stack(checked).isfinite().all()
@@ -184,6 +185,23 @@ class Learner:
                 live.copy_(tensors[key])
         if "average" not in tensors:
             self.restart_average()
+
+    def _clip(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The gradients' norms beforehand, and new statistics.
+
+        Steps are normalised, so one spike in the actor's would rule its momentum for a long while.
+        """
+        usual, spike = self.agent.actor_gradient_norm, self.config.optimiser.actor_spike
+        limits = {"actor": torch.where(usual > 0, spike * usual, torch.inf)} if spike else {}
+        norms = {
+            f"gradient_norm/{name}": each.clip(limits.get(name))
+            for name, each in self.optimisers.items()
+        }
+        if not spike:
+            return norms, {}
+        kept = norms["gradient_norm/actor"].minimum(limits["actor"])
+        rate = self.config.rewards.rate
+        return norms, {"actor_gradient_norm": torch.where(usual > 0, usual.lerp(kept, rate), kept)}
 
     def _structure(self) -> list[object]:
         parameters = [

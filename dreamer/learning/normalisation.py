@@ -70,10 +70,9 @@ def with_scaled_rewards(
         "unrewarded": unrewarded,
     }
     window = window._replace(discount=discount(config, starts, endings))
-    for name in ("world.reward_head", "critic", "slow_critic"):
-        if isinstance(head := agent.get_submodule(name), HeavyTailedHead):
-            # Where most steps tie, rare rewards are all that there is to learn from.
-            statistics[f"{name}.trust"] = head.least_trust ** (1 - unrewarded)
+    if isinstance(head := agent.world.reward_head, HeavyTailedHead) and head.tail:
+        # Where most steps tie, rare rewards are all that there is to learn from.
+        statistics["world.reward_head.trust"] = head.least_trust ** (1 - unrewarded)
     if config.scale_rewards:
         # Updated before use, so that the first reward after many of 0 is not huge. Without a
         # discount, no finite value of an ending could make up for a centre.

@@ -45,11 +45,12 @@ class Optimiser:
         return self.config.rule == "muon" and side >= MUON_MIN_SIDE
 
     @torch.no_grad()
-    def clip(self) -> Tensor:
-        """Clip the gradient in place, and return its norm beforehand."""
+    def clip(self, limit: Tensor | None = None) -> Tensor:
+        """Clip the gradient in place, also to any `limit`, and return its norm beforehand."""
         norm = torch.linalg.vector_norm(self.gradient)
         if self.config.rule != "laprop":
-            self.gradient *= (self.config.clip / norm).clamp(max=1)
+            most = self.config.clip if limit is None else limit.clamp(max=self.config.clip)
+            self.gradient *= (most / norm).clamp(max=1)
         else:
             limits = self.config.clip * _norms(self.parameters).clamp(min=MIN_WEIGHT_NORM)
             factors = (limits / _norms(self.gradients)).clamp(max=1)

@@ -60,7 +60,7 @@ class HeavyTailedHead(nn.Sequential):
 
     Its mean is unbiased, and a rare large target pulls no harder than any other. A small error in
     a far bin's chance would swamp that mean, and a network soon memorises the few rows that fall
-    there. So such a bin's logit is mostly a base rate, which the state moves only slowly.
+    there. So beyond `config.tail`, a logit is mostly a base rate, which the state moves slowly.
     """
 
     bins: Tensor
@@ -76,9 +76,11 @@ class HeavyTailedHead(nn.Sequential):
         constant("bins", config.unit * grid.sinh())
         constant("widths", self.bins.diff())
         constant("prior", -2 * grid.abs())  # Even chances would let the far bins rule the mean.
-        constant("least_trust", (1 + (grid.sinh() / config.tail).square()).rsqrt())
-        self.register_buffer("trust", self.least_trust.clone())
-        self.base_rate = nn.Parameter(torch.zeros(FEW_BINS))
+        self.tail = config.tail
+        if config.tail:
+            constant("least_trust", (1 + (grid.sinh() / config.tail).square()).rsqrt())
+            self.register_buffer("trust", self.least_trust.clone())
+            self.base_rate = nn.Parameter(torch.zeros(FEW_BINS))
 
     def mean(self, output: Tensor) -> Tensor:
         return (self._logits(output).softmax(-1) * self.bins).sum(-1)
@@ -89,8 +91,11 @@ class HeavyTailedHead(nn.Sequential):
         return -(self._logits(output).log_softmax(-1) * torch.cat(shares, -1)).sum(-1)
 
     def _logits(self, output: Tensor) -> Tensor:
-        own = (output.float() + self.prior).log_softmax(-1)
-        return torch.lerp(self.prior + BASE_RATE_GAIN * self.base_rate, own, self.trust)
+        own = output.float() + self.prior
+        if not self.tail:
+            return own
+        base_rate = self.prior + BASE_RATE_GAIN * self.base_rate
+        return torch.lerp(base_rate, own.log_softmax(-1), self.trust)
 
 
 class ContinuationHead(nn.Sequential):

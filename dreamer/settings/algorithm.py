@@ -90,7 +90,7 @@ class HeadConfig:
         "heavy_tailed", "the distribution it predicts; twohot is V3's"
     )
     unit: Positive = setting(1, "what an output of 1 stands for")
-    tail: Positive = setting(2, "with heavy_tailed: beyond this many units, chances change slowly")
+    tail: Positive | None = setting(2, "heavy_tailed chances beyond this many units change slowly")
     init_scale: NonNegative = setting(0, "factor on the last layer's first weights")
 
 
@@ -139,7 +139,7 @@ class ModelConfig:
     )
     reward: HeadConfig = section()
     continuation: ContinuationConfig = section()
-    critic: HeadConfig = section(width=per_size(96, 192, 640, 1408), unit=0.2, tail=5)
+    critic: HeadConfig = section(width=per_size(96, 192, 640, 1408), unit=0.2, tail=None)
     actor: ActorConfig = section()
     ensemble: EnsembleConfig = section()
     encoders: dict[str, str] = setting({}, "your own, by observation key: KEY: module:callable")
@@ -192,6 +192,7 @@ class OptimiserConfig:
     critic_lr: NonNegative = setting(per_size(4e-3, 2.8e-3, 1.4e-3, 1e-3), "learning rate")
     epsilon: Positive = setting(1e-8, "added to the denominator of a step")
     clip: Positive = setting(20, "the largest gradient norm; with laprop, relative to the tensor's")
+    actor_spike: Positive | None = setting(3, "the largest of the actor's, over its running mean")
     warmup: Whole = setting(0, "updates over which the learning rates rise from 0")
 
 
@@ -217,6 +218,7 @@ class LearnerConfig:
     least_risk: Fraction = setting(3e-4, "a step's chance of terminating that counts as none")
     return_lambda: Fraction = setting(0.95, "of the lambda-return: 0 is one step, 1 the horizon")
     replay_lambda: Fraction | None = setting(0.7, "that along replayed rows; null is return_lambda")
+    replay_regret: Positive | None = setting(1, "how far under the critic's such a return may be")
     expectile: Fraction = setting(0.5, "of imagined returns, for the critic; 0.5 is their mean")
     value_includes_arrival: bool = setting(False, "a state's value counts its own reward, as in V1")
     actor_gradient: Literal["dynamics", "reinforce"] = setting(
