@@ -33,8 +33,6 @@ class Scores(NamedTuple):
     returns: Tensor
     value: Tensor
     weight: Tensor
-    critic_loss: Tensor
-    centre: Tensor  # A scalar, which the critic's targets are relative to.
 
 
 def imagine_step(
@@ -85,7 +83,7 @@ def with_endings(
 
 def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scores:
     """Score trajectories from the predictions [K + 1, N, ...] at their states."""
-    reward, continuation, value, output, slow_value, _ = predictions
+    reward, continuation, value, *_ = predictions
     if config.value_includes_arrival:
         steps = slice(None, -1)
         weight = (
@@ -94,18 +92,24 @@ def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scor
     else:
         steps = slice(1, None)
         weight = continuation[:-1].detach().cumprod(0)
-    unit = critic_unit(agent, config)
-    value = agent.baseline + unit * value
+    value = agent.baseline + critic_unit(agent, config) * value
     returns = lambda_returns(reward[steps], continuation[steps], value[1:], config.return_lambda)
-    # As in relative value iteration: the critic resolves small differences best near 0, and the
-    # level that all values share would take longest to settle.
-    centre = returns.detach().median() if config.baseline_rate else agent.baseline
-    fit = critic_fit(agent, config, output[:-1], (returns - centre) / unit, slow_value[:-1])
+    return Scores(returns, value[:-1].detach(), weight)
+
+
+def critic_loss(
+    agent: Agent, config: LearnerConfig, heads: Predictions, scores: Scores, centre: Tensor
+) -> Tensor:
+    """[N]. Its targets are relative to the scalar `centre`, as in relative value iteration.
+
+    It resolves small differences best near 0, and the level of all values would settle last.
+    """
+    returns, value, weight = scores
+    target = (returns - centre) / critic_unit(agent, config)
+    fit = critic_fit(agent, config, heads.critic_output[:-1], target, heads.slow_value[:-1])
     if config.expectile != 0.5:
-        fit = fit * torch.where(
-            returns > value[:-1], 2 * config.expectile, 2 - 2 * config.expectile
-        )
-    return Scores(returns, value[:-1].detach(), weight, (weight * fit).mean(0), centre)
+        fit = fit * torch.where(returns > value, 2 * config.expectile, 2 - 2 * config.expectile)
+    return (weight * fit).mean(0)
 
 
 def critic_unit(agent: Agent, config: LearnerConfig) -> Tensor | float:
@@ -132,7 +136,7 @@ def actor_loss(
 
     Reparameterised actions get their gradient through the returns, all others through `log_prob`.
     """
-    returns, value, weight, *_ = scores
+    returns, value, weight = scores
     counted = slice(-len(returns), None)
     gain = log_prob[counted] * ((returns - value) / scale).detach() + bonus[counted]
     if config.actor_gradient == "dynamics":

@@ -1,13 +1,11 @@
 """What is measured of the task before each update: its scales, its sparsity and its horizon."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from dreamer.learning.agent import Agent
 from dreamer.learning.exploration import unrewarded_share
-from dreamer.learning.window import Window
+from dreamer.learning.window import Gather, Window
 from dreamer.learning.world_model import emphasis, lagged_correlations
 from dreamer.maths.reward_scale import RewardScale
 from dreamer.maths.transforms import typical, updated_moments
@@ -15,7 +13,6 @@ from dreamer.models.heads import HeavyTailedHead
 from dreamer.models.world import WorldModel
 from dreamer.settings.algorithm import LearnerConfig
 
-Gather = Callable[[Tensor], Tensor]  # Joins a tensor's first axis over all learners.
 Statistics = dict[str, Tensor]  # New values for the agent's buffers of these names.
 
 
@@ -35,8 +32,8 @@ def with_thumbnails(
         )
     if decoder.noise_limit:
         values = encoder.targets({"vector": seen["vector"]})["vector"]
-        own = lagged_correlations(values.unflatten(0, window.reward.shape), window)
-        correlations = decoder.correlations.lerp(gather(own[None]).mean(0), config.rewards.rate)
+        found = lagged_correlations(values.unflatten(0, window.reward.shape), window, gather)
+        correlations = decoder.correlations.lerp(found, config.rewards.rate)
         statistics["world.decoder.correlations"] = correlations
         statistics["world.decoder.emphasis"] = emphasis(correlations, decoder.noise_limit)
     if (thumbnails := encoder.thumbnails) is not None:

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map
 from dreamer.learning import actor_critic, exploration, imitation, world_model
 from dreamer.learning.agent import Agent
 from dreamer.learning.execution import Execution
-from dreamer.learning.normalisation import Gather, with_scaled_rewards, with_thumbnails
-from dreamer.learning.window import Window, read_window
+from dreamer.learning.normalisation import with_scaled_rewards, with_thumbnails
+from dreamer.learning.window import Gather, Window, read_window
 from dreamer.learning.world_model import Steps
 from dreamer.maths.returns import return_scale, updated_return_range
 from dreamer.maths.reward_scale import RewardScale
@@ -78,6 +78,7 @@ class Objective:
         )
         self.predict = rowwise(actor_critic.predict, agent, frozen, config)
         self.score = stage(actor_critic.score, agent, config)
+        self.critic_loss = stage(actor_critic.critic_loss, agent, config)
         self.replay_value_loss = stage(actor_critic.replay_value_loss, agent, config, self.starts)
         self.imitation_errors = rowwise(imitation.imitation_errors, frozen.world.rssm, agent.actor)
 
@@ -122,11 +123,12 @@ class Objective:
             scores = self.score(heads)
             returns = scores.returns.detach()
 
-            scale = torch.ones_like(returns[0, 0])
+            scale, centre = torch.ones_like(returns[0, 0]), agent.baseline
             if config.scale_returns:
                 low_high = updated_return_range(agent.return_range, self.gather(returns))
                 statistics["return_range"], scale = low_high, return_scale(low_high)
             if config.baseline_rate:
+                centre = self.gather(returns).median()
                 error = self.gather(scores.weight * (returns - scores.value)).mean()
                 statistics["baseline"] = agent.baseline + config.baseline_rate * error
             bonus = config.entropy * entropy
@@ -147,10 +149,10 @@ class Objective:
                 statistics["actor.held_share"] = metrics["actor/held_share"] = held * (not cloning)
             actor_loss = actor_critic.actor_loss(config, scores, log_prob, bonus, scale)
             losses["actor"] = actor_loss.view(by_window)
-            losses["critic"] = scores.critic_loss.view(by_window)
+            losses["critic"] = self.critic_loss(heads, scores, centre).view(by_window)
             if config.weights.replay_value:
                 losses["replay_value"] = self.replay_value_loss(
-                    features, returns[0].view(by_window), scores.centre, window
+                    features, returns[0].view(by_window), centre, window
                 )
             metrics |= {
                 "actor/entropy": entropy.detach().mean(),

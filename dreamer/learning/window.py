@@ -1,6 +1,6 @@
 """The trained rows of a batch. Time is the first axis throughout."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from dreamer.models.rssm import RSSM, State
 from dreamer.records import OBSERVATION_KEYS
 from dreamer.settings.algorithm import LearnerConfig
+
+Gather = Callable[[Tensor], Tensor]  # Joins a tensor's first axis over all learners.
 
 
 class Window(NamedTuple):

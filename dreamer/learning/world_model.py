@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.learning.window import Window
+from dreamer.learning.window import Gather, Window
 from dreamer.models.layers import MLP, Linear, initial_weight
 from dreamer.models.thumbnails import Shrink
 from dreamer.models.world import WorldModel
@@ -59,10 +59,11 @@ def with_free_nats(config: LearnerConfig, kl: Tensor) -> Tensor:
     return (kl.mean().expand_as(kl) if config.floor_after_mean else kl).clamp(min=config.free_nats)
 
 
-def lagged_correlations(values: Tensor, window: Window) -> Tensor:
+def lagged_correlations(values: Tensor, window: Window, gather: Gather) -> Tensor:
     """[1 + A, D]: of `values` [T, B, D] with those a step before, then with each action's entry."""
-    goes_on, size = ~window.is_first[1:].reshape(-1, 1), values.shape[-1]
-    rows = torch.cat([values[1:], values[:-1], window.last_action[1:]], -1).flatten(0, 1) * goes_on
+    goes_on, size = gather(~window.is_first[1:].reshape(-1, 1)), values.shape[-1]
+    rows = torch.cat([values[1:], values[:-1], window.last_action[1:]], -1).flatten(0, 1)
+    rows = gather(rows) * goes_on
     rows = F.normalize(rows - goes_on * (rows.sum(0) / goes_on.sum().clamp(min=1)), dim=0)
     now, before, action = rows[:, :size], rows[:, size : 2 * size], rows[:, 2 * size :]
     own = 1 + (now * (before - now)).sum(0)  # 1 for a value that keeps still, which is no noise.
