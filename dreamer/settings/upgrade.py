@@ -139,6 +139,9 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
             _supply(config, new, value)
     for key in REMOVED_SETTINGS:
         _take(config, key)
+    with suppress(LookupError, TypeError):
+        if config and not config["learner"]["scale_rewards"]:  # Then no reward was held back.
+            _supply(config, "replay.lone_reward", None)
     absent = {f"learner.weights.{loss.name}": 0.0 for loss in dataclasses.fields(LossWeights)}
     for key, value in (absent | ADDED_SETTINGS).items():
         _supply(config, key, value)
