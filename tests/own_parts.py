@@ -57,6 +57,11 @@ class FeatureSize(nn.Module):
         return steps.features.square().mean()
 
 
+class Overflow(FeatureSize):
+    def forward(self, world, steps):
+        return torch.inf * super().forward(world, steps)
+
+
 class Number(FeatureSize):
     def forward(self, world, steps):
         return 1.0

@@ -54,7 +54,7 @@ class Counter(gym.Env):
                 subprocess.run(["sh", "-c", script], env={}, start_new_session=True, check=True)
             if self.fault == "nan_observation":
                 self.observation[2] = np.nan
-            reward = {"inf_reward": np.inf, "huge_reward": 3e38}.get(self.fault, reward)
+            reward = np.inf if self.fault == "inf_reward" else reward
         ends = step == self.length
         return self.observation, reward, ends and self.terminates, ends, {}
 
@@ -185,7 +185,39 @@ class Slider(gym.Env):
         return picture
 
 
-for kind in (Counter, Zoo, Match, Odd, Slider):
+class Mixed(gym.Env):
+    """A little of everything: a drifting place, noise, a category, and an ending after 7 steps."""
+
+    def __init__(self, glitch=False, image=False, choices=False):
+        self.glitch, self.choices = glitch, choices
+        seen = {"place": spaces.Box(-9, 9, (4,)), "colour": spaces.Discrete(2)}
+        seen |= {"eye": spaces.Box(0, 255, (16, 16, 3), np.uint8)} if image else {}
+        seen |= {"action_mask": spaces.MultiBinary(3)} if choices else {}
+        self.observation_space = spaces.Dict(seen)
+        self.action_space = spaces.Discrete(3) if choices else spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.place, self.steps = self.np_random.uniform(-1, 1), 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.place, self.steps = self.place + np.asarray(action).item() / 2, self.steps + 1
+        reward = -abs(self.place)
+        if self.glitch and self.steps == 3:
+            self.glitch, reward = False, 1e4
+        return self._observe(), reward, self.steps == 7, False, {}
+
+    def _observe(self):
+        seen = self.observation_space.sample()
+        seen["place"][0] = self.place
+        if self.choices:
+            seen["action_mask"][:] = 1, 1, 0
+        return seen
+
+
+for kind in (Counter, Zoo, Match, Odd, Slider, Mixed):
     gym.register(f"{kind.__name__}-v0", kind)
 
 

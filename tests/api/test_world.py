@@ -65,7 +65,7 @@ def test_observing_tracks_the_state_that_the_policy_acts_in():
     policy, observations = Policy(agent, env.spaces, 1), np.float32([[1, 2, 3], [3, 0, 1], [0] * 3])
     actions = [policy(observation) for observation in observations]
     state = LoadedWorldModel(agent.world, env.spaces, config).observe(observations, actions[:-1])
-    torch.testing.assert_close(state.features(), policy._acting.state.features()[0])
+    torch.testing.assert_close([*state], [part[0] for part in policy._acting.belief])
 
 
 def test_lists_arrays_and_steps_one_by_one_give_one_state(zoo):

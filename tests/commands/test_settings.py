@@ -258,7 +258,9 @@ def test_help_explains_every_key():
     )
     shown = dict(lines)
     assert set(shown) == set(leaf_types(Config))
-    assert [shown[f"model.{head}.unit"] for head in ("reward", "critic")] == ["1", "20"]
+    model = load_config().model  # The two heads share a declaration, but not their defaults.
+    units = [float(shown[f"model.{head}.unit"]) for head in ("reward", "critic")]
+    assert units == [model.reward.unit, model.critic.unit] != [model.reward.unit] * 2
 
 
 def test_what_a_users_file_lacks_has_todays_default(tmp_path):

@@ -79,8 +79,8 @@ def test_latents_are_those_that_acting_would_have_had(folder, recipe):
     for at in range(30):
         acting({"vector": rows["vector"][at : at + 1]}, rows["is_first"][at : at + 1], "mode")
         acting._action = rows["action"][at : at + 1]
-        torch.testing.assert_close(rows["h"][at], acting.state.h[0])
-        torch.testing.assert_close(rows["z"][at], agent.world.rssm.latent.pack(acting.state.z)[0])
+        torch.testing.assert_close(rows["h"][at], acting.belief.h[0])
+        torch.testing.assert_close(rows["z"][at], agent.world.rssm.latent.pack(acting.belief.z)[0])
 
 
 def test_the_held_out_error_sees_only_held_out_rows(folder):
@@ -121,6 +121,24 @@ def test_offline_what_is_imagined_from_predictable_logs_counts_for_less(monkeypa
     guarded = learner.objective(batch, noise)
     trust = (guarded.losses["actor"] / plain).mean()
     torch.testing.assert_close(trust, guarded.metrics["actor/cloning_error"] / 1000)
+
+
+@pytest.mark.parametrize(("baseline", "centre"), [(400, 0), (-400, 0), (0, 30), (-20, 30)])
+def test_cloning_grows_with_the_size_of_the_returns_over_their_range(baseline, centre):
+    learner = make_learner(*AS_WHILE_CLONING, "learner.discount=0.5")
+    batch, noise = random_batch(learner), learner.noise(0)
+    batch |= {"cloning": torch.ones(4, 5), "guarded": torch.zeros(4, 5, dtype=torch.bool)}
+    learner.agent.return_range.copy_(torch.tensor([0, 1e4]))
+    plain = learner.objective(batch, noise).losses["cloning"]  # The balance is at its floor of 1.
+
+    learner.agent.return_range.copy_(torch.tensor([0, 2]))
+    learner.agent.baseline.fill_(baseline)
+    learner.agent.world.reward_scale[0] = centre  # With a unit of 1, it adds twice that to values.
+    outcome = learner.objective(batch, noise)
+    size = abs(outcome.metrics["critic/imagined_return"] + 2 * centre)
+    balance = size / outcome.metrics["critic/return_scale"]
+    assert balance > 5
+    torch.testing.assert_close(outcome.losses["cloning"], balance * plain)
 
 
 def test_cloning_aims_at_each_rows_own_action_in_logged_windows_and_moves_only_the_actor():

@@ -37,9 +37,9 @@ from dreamer.kernels.pipeline import HostPipeline
 from dreamer.kernels.publishing import fingerprint
 from dreamer.learning.execution import Plain
 from dreamer.maths import optimiser
-from dreamer.models import layers
+from dreamer.models import heads, layers
 from dreamer.models.controller import Controller
-from dreamer.models.heads import GaussianHead
+from dreamer.models.heads import HeavyTailedHead
 from dreamer.models.rssm import RSSM
 from dreamer.system.guard import PATIENCE
 from dreamer.system.profiling import Timers
@@ -101,8 +101,9 @@ ACTING_EDITS = {
     "counter": lambda w, m: m.setattr(w.rssm, "calls", 0, raising=False),
 }
 EDITS = ACTING_EDITS | {
-    "unit": lambda w, m: m.setattr(w.reward_head, "unit", 2.0),
-    "method": lambda w, m: m.setattr(GaussianHead, "mean", lambda self, x: 3 * x.squeeze(-1)),
+    "unit": lambda w, m: m.setattr(w.reward_head, "bins", 2 * w.reward_head.bins),
+    "head's constant": lambda w, m: m.setattr(heads, "BASE_RATE_GAIN", 2),
+    "method": lambda w, m: m.setattr(HeavyTailedHead, "mean", lambda self, x: 3 * x.sum(-1)),
     "prior's data": lambda w, m: rebind_data(w.rssm.prior[1].weight),
     "prior's submodule": lambda w, m: w.rssm.prior[0].append(nn.Tanh()),
     "layer": lambda w, m: m.setattr(layers.Linear, "forward", with_doubled_bias),
@@ -161,7 +162,7 @@ def test_an_edit_takes_effect_when_compiled(monkeypatch):
 
 
 GRAPH_EDITS = {
-    "unit": lambda x, m: m.setattr(x.agent.world.reward_head, "unit", 2.0),
+    "noise_limit": lambda x, m: m.setattr(x.agent.world.decoder, "noise_limit", 2.0),
     "gains": lambda x, m: m.setitem(SCHEDULE, "gains", [0.5]),
     "lr": lambda x, m: m.setattr(x.optimisers["actor"], "lr", 1.0),
     "BETA1": lambda x, m: m.setattr(optimiser, "BETA1", 0.5),
@@ -213,7 +214,7 @@ def test_a_counter_counts_every_step_from_the_first_update():
 
 
 def test_pythons_random_numbers_are_drawn_anew(monkeypatch):
-    monkeypatch.setattr(GaussianHead, "mean", lambda self, x: random.random() * x.squeeze(-1))
+    monkeypatch.setattr(HeavyTailedHead, "mean", lambda self, x: random.random() * x.sum(-1))
     learner = awaken(make_learner())
     learner.execute_with(Fused(1))
     batch, noise = random_batch(learner), learner.noise(0)
@@ -221,7 +222,7 @@ def test_pythons_random_numbers_are_drawn_anew(monkeypatch):
 
 
 def test_the_kernels_rest_while_a_value_keeps_changing_and_then_return(caplog):
-    learner = make_learner()
+    learner = make_learner("model.reward.output=gaussian")
     learner.execute_with(Fused(1))
     head, used = learner.agent.world.reward_head, []
     for update in range(PATIENCE + 4):
@@ -345,7 +346,7 @@ def test_an_encoders_change_reaches_the_workers_or_is_refused(how, monkeypatch):
 
 @pytest.mark.parametrize("name", ["attribute", "module constant", "helper", "submodule", "hook"])
 def test_an_edit_to_our_own_policy_in_a_run_is_refused(name, monkeypatch):
-    learner = awaken(make_learner())
+    learner = awaken(make_learner("model.reward.output=gaussian"))
     pipeline, batch = HostPipeline(learner, Timers()), random_batch(learner)
     learner.agent.world.reward_head.unit = 2.0
     pipeline.submit(batch, 0, None)

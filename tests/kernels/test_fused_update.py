@@ -113,7 +113,7 @@ def test_fused_acting_follows_the_weights(recipe, spaces):
         arguments = (observation, batch["is_first"][:, step], "explore")
         with counting_kernel_calls() as run:
             torch.testing.assert_close(fused(*arguments), plain(*arguments), rtol=0, atol=1e-4)
-        torch.testing.assert_close(fused.state, plain.state, rtol=0, atol=1e-4)
+        torch.testing.assert_close(fused.belief, plain.belief, rtol=0, atol=1e-4)
         assert run.call_count == 1 or spaces is MIXED_SPACES
 
 

@@ -14,41 +14,73 @@ from torch.testing import assert_close
 
 from dreamer.errors import DreamerError
 from dreamer.kernels.execution import Fused
-from dreamer.learning.exploration import updated_drought, with_intrinsic_reward
+from dreamer.learning.exploration import held_share, intrinsic_reward, unrewarded_share
 from dreamer.learning.world_model import Steps
-from dreamer.settings.algorithm import RewardWeights
 
 EXPLORING = ("model.ensemble.members=3", "learner.rewards.disagreement=1")
 
 
-def test_disagreement_is_the_spread_of_the_members_and_is_paid_about_its_mean():
+def test_disagreement_is_the_spread_of_the_members():
     ensemble = make_learner(*EXPLORING).agent.ensemble
     for member, guess in zip(ensemble.members, (1.0, 2.0, 6.0), strict=True):
         member[1].weight.data.zero_()
         member[1].bias.data.fill_(guess)
     # Four variables, each with variance (4 + 1 + 9) / 3.
     assert ensemble.disagreement(torch.ones(1, 16)).item() == pytest.approx((4 * 14 / 3) ** 0.5)
-    arguments = (*torch.tensor([[4.0, 4], [1, 3], [2, 2]]), torch.tensor(0.5))
-    assert with_intrinsic_reward(RewardWeights(0.5, 2, False, 0), *arguments).tolist() == [1, 3]
-    assert with_intrinsic_reward(RewardWeights(0.5, 2, True, 0), *arguments).tolist() == [
-        2 - 1 / 64,
-        2 + 1 / 64,
-    ]
-    assert with_intrinsic_reward(RewardWeights(0, 2, True, 0), *arguments).tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize(
-    ("rewards", "share"),
+    ("settings", "unrewarded", "cloning", "weight"),
     [
-        ([0, 0, 0, 1], 0.75),  # A rare prize.
-        ([-1, -1, -1, 0], 0.75),  # A cost for each step short of the goal.
-        ([1, 1, 1, 1], 0),  # Pay for staying alive.
-        ([-4, -3, -2, -1], 0.25),  # A distance, which leads the way by itself.
+        (["fading=false"], 0.5, False, 2),
+        (["fading=true"], 0.5, False, 2 / 64),
+        (["fading=true"], 0.5, True, 0),
+        (["fading=true", "task=0"], 0.5, True, 2),
+        (["fading=true", "disagreement=-2"], 0.5, True, -2),  # A penalty never fades.
+        # One step in 16 pays 1: a mean deviation of about 1/8, and a standard one of about 1/4.
+        (["fading=false"], 15 / 16, False, 4),
+        (["fading=false"], 1, False, 20),
     ],
 )
-def test_a_drought_is_a_run_of_equal_and_lowest_rewards(rewards, share):
+def test_disagreement_is_paid_about_its_mean(settings, unrewarded, cloning, weight):
+    settings = ("disagreement=2", "fading_power=6", *settings)
+    config = small_config(*(f"learner.rewards.{each}" for each in settings)).learner
+    paid = intrinsic_reward(config, torch.tensor([1, 3]), 2, torch.tensor(unrewarded), cloning)
+    assert paid.tolist() == pytest.approx([-weight / 2, weight / 2])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "terminates", "share"),
+    [
+        ([0, 0, 0, 1], True, 0.75),  # A rare prize.
+        ([-1, -1, -1, 0], True, 0.75),  # A cost for each step short of the goal.
+        ([1, 1, 1, 1], True, 0),  # Pay for staying alive.
+        ([1, 1, 1, 2], False, 0.75),  # Where nothing ends, the same is an offset.
+        ([-4, -3, -2, -1], False, 0.25),  # A distance, which leads the way by itself.
+    ],
+)
+def test_unrewarded_steps_tie_for_the_lowest_reward(rewards, terminates, share):
     reward, is_first = torch.tensor([0.0, *rewards]), torch.arange(5) == 0
-    assert updated_drought(torch.tensor(0.0), reward, is_first, 0.02) == pytest.approx(0.02 * share)
+    assert unrewarded_share(reward, is_first, torch.tensor(terminates)) == share
+
+
+def test_a_task_counts_as_unrewarded_until_it_shows_otherwise():
+    learner = make_learner("learner.rewards.rate=0.5")
+    assert learner.agent.unrewarded == 1
+    learner.update(random_batch(learner), learner.noise(0))
+    assert learner.agent.unrewarded == pytest.approx((1 + 1 / 15) / 2)
+
+
+@pytest.mark.parametrize(
+    ("spread", "unrewarded", "batches", "share"),
+    [(0, 0, 0, 0.4), (5, 0, 0, 0.4), (7.5, 0, 0, 0.2), (10, 0, 0, 0), (99, 0.5, 300, 0.025)],
+)
+def test_actions_are_held_while_values_are_flat_or_rewards_are_rare(
+    spread, unrewarded, batches, share
+):
+    settings = ("held_share=0.4", "held_below=10", "held_updates=100", "rewards.fading_power=2")
+    config = small_config(*(f"learner.{each}" for each in settings)).learner
+    assert held_share(config, *torch.tensor([spread, unrewarded, batches])) == pytest.approx(share)
 
 
 def test_the_entropy_settles_at_its_target():
@@ -106,12 +138,16 @@ def test_without_the_tasks_reward_the_actor_follows_only_the_ensemble():
     assert not torch.equal(actor_gradient(lambda agent: agent.ensemble.members[0][1]), usual)
 
 
-def test_cloning_rests_the_tuned_entropy_and_the_fading_bonus():
-    learner = make_learner()
+def test_cloning_rests_the_tuned_entropy_the_fading_bonus_and_held_actions():
+    learner, without = (awaken(make_learner(*x)) for x in ([], ["learner.rewards.disagreement=0"]))
+    assert learner.agent.actor.held_share > 0
     batch = random_batch(learner)
     batch |= {"cloning": torch.ones_like(batch["reward"]), "guarded": batch["is_first"]}
-    learner.update(batch, learner.noise(0))
-    assert learner.agent.log_alpha == learner.agent.ensemble.drought == 0
+    losses = [
+        each.update(batch, each.noise(0)).metrics["loss/actor"] for each in (learner, without)
+    ]
+    assert losses[0] == losses[1]
+    assert learner.agent.log_alpha == learner.agent.actor.held_share == 0
 
 
 def test_a_default_gives_way_to_a_setting_that_rules_it_out():

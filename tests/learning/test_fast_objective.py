@@ -1,6 +1,6 @@
 """The fast recipe against a plain restatement in float64, which shares no code with it.
 
-The restatement's numbers are those of configs/recipe/fast.yaml and docs/recipes.md, written out.
+Its numbers are the recipe's defaults, written out in one table below, so a new default goes there.
 It takes only widths from the weights, which it reads by their stored names.
 """
 
@@ -29,11 +29,23 @@ from dreamer.system.devices import Placement
 from dreamer.training.run_settings import load_config
 
 WEIGHTS = {"vector": 6, "category": 10, "image": 3, "reward": 10, "continuation": 10}
-WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1}
-WEIGHTS |= {"replay_value": 2, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
+WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1, "gates": 0.03}
+WEIGHTS |= {"replay_value": 0.5, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
+VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 24, 4, 1, 0.03
+MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02, 0.1, 0.2, 0.01
+SPANS, GATE_GAIN, NOISE_LIMIT, WHITE = (8, 64), 10, 1, 0.2
+BINS, REACH, BASE_RATE_GAIN = 32, 11, 20
+UNIT = {"world.reward_head": 1, "critic": 0.2, "slow_critic": 0.2}
+TAIL = {"world.reward_head": 2, "critic": 5, "slow_critic": 5}
+LEAST_UNIT, LEAST_UNIT_WITH_ENDINGS = 1e-5, 1e-2
+FORESIGHT, FORESIGHT_MIN, FORESIGHT_MAX, LEAST_RISK = 2, 100, 500, 3e-4
+LAMBDA, REPLAY_LAMBDA, IMAGINATION_NOISE, CLIP = 0.95, 0.7, 1, 20
+ENTROPY, ENTROPY_TARGET, CHOICE_ENTROPY, ALPHA_RATE, ACTOR_MIN_STD = 0.005, -1.2, 0.4, 0.01, 0.1
+BONUS, FADING_POWER, HELD_SHARE, HELD_UPDATES, HELD_BELOW = 0.3, 6, 0.5, 500, 8
+
 THUMBNAIL_MOMENTS = "world.encoder.thumbnails.moments"
-LAMBDA, ENTROPY, VALUE_UNIT, CLIP, SLOW_RATE = 0.95, 0.005, 20, 20, 0.1
-REPLAY_LAMBDA, ENTROPY_TARGET, BONUS, DISCOUNT, EXPECTILE = 0.7, -1.2, 0.3, 0.99, 0.3
+HISTORY_MOMENTS = "world.encoder.history.moments"
+GRID = torch.linspace(-REACH, REACH, BINS, dtype=torch.float64)
 # What each optimiser moves.
 PARTS = {"model": ("world", "terms")}
 PARTS |= {"actor": ("actor",), "critic": ("critic",)}
@@ -44,6 +56,15 @@ def shrunk(images, side):
     planes = [Image.fromarray(x.float().numpy()) for x in images.movedim(3, 1).flatten(0, 1)]
     small = np.stack([plane.resize((side, side), Image.Resampling.BILINEAR) for plane in planes])
     return torch.tensor(small).double().unflatten(0, (len(images), -1)).movedim(1, 3)
+
+
+def squashed(x, moments):
+    standard = (x - moments[0]) / moments[1].sqrt()
+    return standard.sign() * (1 + standard.abs()).log()
+
+
+def towards(old, new, rate):
+    return (1 - rate) * old + rate * new
 
 
 class Networks:
@@ -78,9 +99,7 @@ class Networks:
         return F.silu(self.norm(f"{name}.{i + 1}", x))
 
     def targets(self, row):
-        mean, variance, _ = self.w["world.encoder.moments"]
-        standard = (row["vector"] - mean) / variance.sqrt()
-        targets = {"vector": standard.sign() * (1 + standard.abs()).log()}
+        targets = {"vector": squashed(row["vector"], self.w["world.encoder.moments"])}
         if "category" in row:
             pairs = zip(row["category"].long().T, self.spaces.category_classes, strict=True)
             targets["category"] = torch.cat([F.one_hot(i, n) for i, n in pairs], -1).double()
@@ -88,9 +107,17 @@ class Networks:
             targets["image"] = row["image"].double() / 255
         return targets
 
-    def encode(self, targets):
-        flat = torch.cat([targets[key] for key in ("vector", "category") if key in targets], -1)
-        parts = [self.mlp("world.encoder.vector", flat, 1)]
+    def gates(self):
+        return (GATE_GAIN * self.w["world.encoder.gate_logits"]).sigmoid()
+
+    def encode(self, targets, history):
+        now = torch.cat([targets[key] for key in ("vector", "category") if key in targets], -1)
+        past = squashed(history, self.w[HISTORY_MOMENTS]).chunk(len(SPANS), -1)
+        # The inputs are in order of kind, and within a kind in order of span.
+        kinds = [targets["vector"].shape[1], sum(self.spaces.category_classes)]
+        by_span = [span.split([*kinds, self.spaces.action_size], -1) for span in past]
+        flat = torch.cat([now, *(span[kind] for kind in range(3) for span in by_span)], -1)
+        parts = [self.mlp("world.encoder.vector", 2 * self.gates() * flat, 1)]
         if self.has_thumbnails:
             x = self.thumbnail(targets["image"])
             parts.append(self.mlp("world.encoder.image.1", x.flatten(1), 1))
@@ -104,7 +131,7 @@ class Networks:
     def reconstruction(self, state, targets):
         hidden = self.mlp("world.decoder.trunk", state, 2)
         error = self.linear("world.decoder.vector.0", hidden) - targets["vector"]
-        losses = {"vector": error.square().sum(-1)}
+        losses = {"vector": error.square() @ self.w["world.decoder.emphasis"]}
         if "category" in targets:
             sizes, logits = (
                 self.spaces.category_classes,
@@ -135,7 +162,7 @@ class Networks:
 
     def latent(self, name, x):
         mean, raw = self.head(f"world.rssm.{name}", x, 1).chunk(2, -1)
-        return D.Normal(mean, 2 * torch.sigmoid(raw / 2) + 0.03)
+        return D.Normal(mean, 2 * torch.sigmoid(raw / 2) + MIN_STD)
 
     def act(self, state, noise):
         """The action, the log-probability of its discrete part, and the entropy."""
@@ -143,7 +170,7 @@ class Networks:
         parts, log_prob, entropy = [], 0, 0
         if n:
             mean = 5 * torch.tanh(self.linear("actor.mean", hidden) / 5)
-            std = 0.1 + 0.9 * torch.sigmoid(self.linear("actor.deviation", hidden) + 2)
+            std = towards(ACTOR_MIN_STD, 1, (self.linear("actor.deviation", hidden) + 2).sigmoid())
             raw = mean + std * noise[:, :n]
             parts.append(raw.tanh())
             density = D.Normal(mean, std).log_prob(raw) - (1 - raw.tanh() ** 2).log()
@@ -159,20 +186,96 @@ class Networks:
         """[3, ..., Z]"""
         return torch.stack([self.head(f"terms.ensemble.members.{i}", h, 1) for i in range(3)])
 
-    def value(self, name, state):
-        return VALUE_UNIT * self.head(name, state, 2)[..., 0]
+    def chances(self, name, x):
+        """[..., BINS]: a weighted geometric mean of the network's and of a base rate's."""
+        prior, trust = (-2 * GRID.abs()).exp(), self.w[f"{name}.trust"]
+        own = prior * self.head(name, x, 2).exp()
+        base = prior * (BASE_RATE_GAIN * self.w[f"{name}.base_rate"]).exp()
+        mixed = (own / own.sum(-1, keepdim=True)) ** trust * base ** (1 - trust)
+        return mixed / mixed.sum(-1, keepdim=True)
+
+    def mean(self, name, x):
+        return self.chances(name, x) @ (UNIT[name] * GRID.sinh())
+
+    def surprise(self, name, x, target):
+        """At a target that is shared between its two neighbouring bins, so as to keep its mean."""
+        bins, target = (UNIT[name] * GRID.sinh()).numpy(), target.detach().numpy()
+        shares = np.stack([np.interp(target, bins, one) for one in np.eye(BINS)], -1)
+        return -(torch.tensor(shares) * self.chances(name, x).log()).sum(-1)
+
+    def value_unit(self):
+        return self.w["return_range"].diff()[0].clamp(min=1)
+
+    def value(self, state):
+        return self.w["baseline"] + self.value_unit() * self.mean("critic", state)
+
+    def critic_loss(self, state, returns, centre):
+        targets = ((returns - centre) / self.value_unit(), self.mean("slow_critic", state))
+        return sum(self.surprise("critic", state, target) for target in targets)
 
 
 def blended(moments, samples):
     """Mean, variance and count of a mixture of the past and `samples` [N, D]."""
     mean, variance, count = moments
-    rate = max(1 / (count[0].item() + 1), 0.002)
+    rate = max(1 / (count[0].item() + 1), MOMENTS_RATE)
     new_mean = (1 - rate) * mean + rate * samples.mean(0)
     new_square = (1 - rate) * (variance + mean**2) + rate * samples.square().mean(0)
     return torch.stack([new_mean, new_square - new_mean**2, count + 1])
 
 
-def observe(net, batch, noise, reward_unit):
+def noise_statistics(net, batch):
+    """How well each value follows its last one and the action, and the weight that this earns."""
+    values = squashed(batch["vector"], net.w["world.encoder.moments"])
+    pairs = ~batch["is_first"][:, 2:]
+    now, before, action = (
+        x[pairs] for x in (values[:, 2:], values[:, 1:-1], batch["action"][:, 1:-1])
+    )
+    size, matrix = now.shape[1], torch.cat([now, before, action], 1).T.corrcoef()
+    found = torch.cat([matrix.diagonal(size)[None, :size], matrix[2 * size :, :size]])
+    correlations = towards(net.w["world.decoder.correlations"], found, EXPLORING_RATE)
+    signal = (correlations.abs().max(0).values / WHITE).clamp(max=1) ** 4
+    emphasis = signal + (1 - signal) * min(1, NOISE_LIMIT / (1 - signal).sum())
+    return {"world.decoder.correlations": correlations, "world.decoder.emphasis": emphasis}
+
+
+class Task:
+    """What the trained rows add to the knowledge of rewards and episodes. It is used at once."""
+
+    def __init__(self, w, batch):
+        first, terminal = batch["is_first"][:, 1:], batch["is_terminal"][:, 1:]
+        earned = batch["reward"][:, 1:][~first]
+        rate = max(1 / (w["batches"].item() + 1), MOMENTS_RATE)
+        starts = towards(w["start_share"], first.double().mean(), rate)
+        endings = towards(w["terminal_share"], terminal.double().mean(), rate)
+        foreseen = FORESIGHT * min(1, endings / starts) / starts
+        self.discount = 1 - 1 / foreseen.clamp(FORESIGHT_MIN, FORESIGHT_MAX)
+
+        pays_for_living = endings > 0 and earned.min() > 0
+        ties = 0 if pays_for_living else (earned == earned.min()).double().mean()
+        self.unrewarded = towards(w["unrewarded"], ties, EXPLORING_RATE)
+
+        centre, spread, count, terminates = w["world.reward_scale"].tolist()
+        rate, terminates = max(1 / (count + 1), MOMENTS_RATE), terminates or terminal.any().item()
+        centre = towards(centre, earned.mean().item(), rate)
+        spread = towards(spread, (earned - centre).abs().mean().item(), rate)
+        unit = max(spread, (LEAST_UNIT + LEAST_UNIT_WITH_ENDINGS * terminates) * abs(centre))
+        self.reward = (batch["reward"] - centre) / unit * ~batch["is_first"]
+        # After a termination the environment pays 0 for ever.
+        self.afterlife = terminates * (0 - centre) / unit / (1 - self.discount)
+
+        self.statistics = {
+            "batches": w["batches"] + 1,
+            "start_share": starts,
+            "terminal_share": endings,
+            "unrewarded": self.unrewarded,
+            "world.reward_scale": GRID.new_tensor([centre, spread, count + 1, terminates]),
+        }
+        for name, tail in TAIL.items():
+            least = tail / (tail**2 + GRID.sinh() ** 2).sqrt()
+            self.statistics[f"{name}.trust"] = least ** (1 - self.unrewarded)
+
+
+def observe(net, batch, noise, task):
     """Losses [T, B], the KL [T, B] and states [T, B, F] of all rows after the context row."""
     h, z, steps, kls, states = batch["h"][:, 0], batch["z"][:, 0], [], [], []
     for t in range(1, batch["reward"].shape[1]):
@@ -180,19 +283,19 @@ def observe(net, batch, noise, reward_unit):
         targets, keep = net.targets(row), ~row["is_first"][:, None]
         h = net.advance(keep * h, keep * z, keep * batch["action"][:, t - 1])
         prior = net.latent("prior", h)
-        posterior = net.latent("posterior", torch.cat([h, net.encode(targets)], -1))
+        posterior = net.latent("posterior", torch.cat([h, net.encode(targets, row["history"])], -1))
         z = posterior.loc + posterior.scale * noise.posterior[t - 1]
         state = torch.cat([h, z], -1)
         still_prior, still_posterior = (
             D.Normal(d.loc.detach(), d.scale.detach()) for d in (prior, posterior)
         )
-        goes_on = D.Bernoulli(logits=net.head("world.continuation_head", state, 1)[:, 0])
+        goes_on = D.Bernoulli(logits=net.head("world.continuation_head", h, 1)[:, 0])
         losses = {
-            "reward": (net.head("world.reward_head", state, 2)[:, 0] - row["reward"] / reward_unit)
-            ** 2,
+            "gates": net.gates().sum().expand(len(h)),
+            "reward": net.surprise("world.reward_head", h, task.reward[:, t]),
             "continuation": -goes_on.log_prob((~row["is_terminal"]).double()),
-            "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=1),
-            "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=1),
+            "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=FREE_NATS),
+            "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=FREE_NATS),
         }
         errors = net.guesses(h.detach()) - posterior.loc.detach()
         losses["ensemble"] = keep[:, 0] * errors.square().sum((0, -1))
@@ -215,8 +318,8 @@ def thumbnail_losses(net, batch, states):
     return {"thumbnail": (picture - seen).square().mean(-1), "motion": errors}
 
 
-def imagine(net, starts, noise, drought):
-    """Losses [S, B] from `starts` [S, B, F], their returns, statistics and metrics."""
+def imagine(net, starts, alive, noise, task):
+    """Losses [S, B] from `starts` [S, B, F], returns [H, S * B], statistics and metrics."""
     states, decisions = [starts.flatten(0, 1)], []
     size = noise.prior.shape[-1]
     for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
@@ -224,68 +327,81 @@ def imagine(net, starts, noise, drought):
         h = net.advance(states[-1][:, :-size], states[-1][:, -size:], decisions[-1][0])
         prior = net.latent("prior", h)
         states.append(torch.cat([h, prior.loc + prior.scale * prior_noise.flatten(0, 1)], -1))
-    horizon = len(decisions)
-    reward = [net.head("world.reward_head", state, 2)[:, 0] for state in states]
-    spread = net.guesses(torch.stack(states)[..., :-size]).var(0, correction=0).sum(-1).sqrt()
+    horizon, states = len(decisions), torch.stack(states)
+    h, value = states[..., :-size], net.value(states)
+    spread = net.guesses(h).var(0, correction=0).sum(-1).sqrt()
     usual, mean = net.w["terms.ensemble.mean_disagreement"], spread.detach().mean()
-    usual = 0.98 * usual + 0.02 * mean if usual else mean
-    statistics = {
-        "terms.ensemble.mean_disagreement": usual,
-        "terms.ensemble.drought": drought,
-    }
-    reward = torch.stack(reward) + BONUS * drought**6 * (spread / usual - 1)
-    goes_on = [
-        DISCOUNT * net.head("world.continuation_head", state, 1)[:, 0].sigmoid() for state in states
-    ]
-    value = [net.value("critic", state) for state in states]
+    usual = towards(usual, mean, EXPLORING_RATE) if usual else mean
+    statistics = {"terms.ensemble.mean_disagreement": usual}
+    sparseness = (2 * (1 - task.unrewarded).sqrt()).clamp(0.1, 1)
+    bonus = BONUS * task.unrewarded**FADING_POWER / sparseness * (spread / usual - 1)
+    reward = net.mean("world.reward_head", h) + bonus
+    lives = (net.head("world.continuation_head", h, 1)[..., 0].sigmoid() + LEAST_RISK).clamp(max=1)
     returns = [None] * horizon + [value[horizon]]
     for i in reversed(range(horizon)):
         future = (1 - LAMBDA) * value[i + 1] + LAMBDA * returns[i + 1]
-        returns[i] = reward[i + 1] + goes_on[i + 1] * future
+        returns[i] = reward[i + 1] + task.discount * towards(task.afterlife, future, lives[i + 1])
     seen = torch.stack(returns[:horizon]).detach()
-    low_high = 0.99 * net.w["return_range"] + 0.01 * seen.quantile(seen.new_tensor([0.05, 0.95]))
+    low_high = towards(
+        net.w["return_range"], seen.quantile(seen.new_tensor([0.05, 0.95])), RANGE_RATE
+    )
     scale = (low_high[1] - low_high[0]).clamp(min=1)
 
-    actor, critic, weight, gain = 0, 0, 1, net.w["log_alpha"]
-    alpha = ENTROPY * gain.exp()
+    actor, critic, error, weight, gain = 0, 0, 0, 1, net.w["log_alpha"]
+    alpha, alive = ENTROPY * gain.exp(), alive.flatten()
     for i, (_, log_prob, entropy) in enumerate(decisions):
-        weight = weight * goes_on[i].detach()
-        advantage = (returns[i] - value[i]).detach() / scale
-        actor -= weight * (returns[i] / scale + log_prob * advantage + alpha * entropy) / horizon
-        lean = 2 * (EXPECTILE - (returns[i] <= value[i]).double()).abs()
-        for target in (returns[i], net.value("slow_critic", states[i])):
-            critic += weight * lean * ((value[i] - target.detach()) / VALUE_UNIT) ** 2 / horizon
+        weight = weight * task.discount * (lives[i].detach() if i else alive)
+        advantage = (returns[i] - value[i]).detach()
+        actor -= weight * ((returns[i] + log_prob * advantage) / scale + alpha * entropy) / horizon
+        critic += weight * net.critic_loss(states[i], returns[i], seen.median()) / horizon
+        error += (weight * advantage).mean() / horizon
+    statistics["baseline"] = net.w["baseline"] + BASELINE_RATE * error
+    statistics |= holding(net.w, value[0][alive].detach(), task)
     metrics = {
         "actor/entropy": torch.stack([entropy for *_, entropy in decisions]).mean(),
         "actor/saturation": (torch.stack([d[0] for d in decisions]).abs() > 0.99).double().mean(),
         "critic/imagined_return": seen.mean(),
         "critic/return_scale": scale,
+        "critic/discount": task.discount,
+        "actor/held_share": statistics["actor.held_share"],
     }
     losses = {"actor": actor.view(starts.shape[:2]), "critic": critic.view(starts.shape[:2])}
     statistics["return_range"] = low_high
     values, choices = net.spaces.continuous_actions, len(net.spaces.action_classes)
-    wanted = ENTROPY_TARGET * values + 0.4 * math.log(3) * choices  # The one choice is of three.
+    wanted = ENTROPY_TARGET * values + CHOICE_ENTROPY * math.log(3) * choices  # It is of three.
     step = ((wanted - metrics["actor/entropy"]) / (values + choices)).clamp(-1, 1)
-    statistics["log_alpha"] = (gain + 0.01 * step).clamp(max=0 if choices else 4)
+    statistics["log_alpha"] = (gain + ALPHA_RATE * step).clamp(max=0 if choices else 4)
     metrics["actor/entropy_weight"] = alpha
-    return losses, seen[0].view(starts.shape[:2]), statistics, metrics
+    return losses, seen, statistics, metrics
 
 
-def replay_value(net, batch, states, imagined_returns, reward_unit):
+def holding(w, values, task):
+    """Random actions are held while little is at stake, or while almost nothing is rewarded."""
+    spread = towards(w["value_spread"], (values - values.mean()).abs().mean(), EXPLORING_RATE)
+    stakes = spread
+    if w["terminal_share"] > 0:  # So is what a step of life is worth.
+        stakes = spread + max(0, w["baseline"] - task.afterlife) * (1 - task.discount)
+    flat = np.interp(stakes, [HELD_BELOW / 2, HELD_BELOW], [1, 0])
+    most = HELD_SHARE * HELD_UPDATES / (HELD_UPDATES + w["batches"])
+    share = most * max(flat, w["unrewarded"] ** FADING_POWER)
+    return {"value_spread": spread, "actor.held_share": share}
+
+
+def replay_value(net, batch, states, imagined, task):
     """[T - 1, B]. Row t of `states` is row t + 1 of `batch`."""
-    value, steps = net.value("critic", states), len(states)
+    value, steps = net.value(states), len(states)
+    imagined_returns = imagined[0].view(-1, states.shape[1])
     bootstrap = dict(enumerate(value.detach()))
     bootstrap |= dict(zip(range(steps - 1, -1, -2), imagined_returns.flip(0), strict=True))
     last = batch["is_last"].clone()
     last[:, :-1] |= batch["is_first"][:, 1:]
     target, losses = bootstrap[steps - 1], []
     for t in reversed(range(steps - 1)):
-        mix = REPLAY_LAMBDA * ~last[:, t + 2]
-        future = ((1 - mix) * bootstrap[t + 1] + mix * target) * ~batch["is_terminal"][:, t + 2]
-        target = batch["reward"][:, t + 2] / reward_unit + DISCOUNT * future
-        slow = net.value("slow_critic", states[t]).detach()
-        errors = sum(((value[t] - each) / VALUE_UNIT) ** 2 for each in (target, slow))
-        losses.insert(0, ~last[:, t + 1] * errors)
+        mix = REPLAY_LAMBDA * (~last[:, t + 2]).double()
+        future = towards(bootstrap[t + 1], target, mix)
+        future = torch.where(batch["is_terminal"][:, t + 2], task.afterlife, future)
+        target = task.reward[:, t + 2] + task.discount * future
+        losses.insert(0, ~last[:, t + 1] * net.critic_loss(states[t], target, imagined.median()))
     return torch.stack(losses)
 
 
@@ -307,32 +423,29 @@ class Expected:
         net = Networks(w, learner.spaces)
 
         # Observations are standardised by the old moments, and rewards by the new ones.
-        vectors, rewards = batch["vector"][:, 1:].flatten(0, 1), batch["reward"][:, 1:]
-        reward_moments = blended(w["world.reward_moments"], rewards.reshape(-1, 1))
-        reward_unit = (reward_moments[0] ** 2 + reward_moments[1]).sqrt()
-        world, self.kl, states = observe(net, batch, noise, reward_unit)
+        vectors, task = batch["vector"][:, 1:].flatten(0, 1), Task(w, batch)
+        world, self.kl, states = observe(net, batch, noise, task)
         if net.has_thumbnails:
             world |= thumbnail_losses(net, batch, states)
             # The decoder draws the last 16th of the rows, which here is one.
             world["image"] = world["image"][-1, -1].expand_as(self.kl)
         # Every other row starts a rollout, the last among them.
-        starts = states.detach().flip(0)[::2].flip(0)
-        earned = rewards[~batch["is_first"][:, 1:]]
-        unpaid = (earned == min(0, earned.min())).double().mean()
-        drought = 0.98 * w["terms.ensemble.drought"] + 0.02 * unpaid
-        behaviour, returns, statistics, metrics = imagine(net, starts, noise, drought)
-        world["replay_value"] = replay_value(net, batch, states, returns, reward_unit)
+        rows = list(range(len(states) - 1, -1, -2))[::-1]
+        starts, alive = states.detach()[rows], ~batch["is_terminal"][:, 1:].T[rows]
+        behaviour, returns, statistics, metrics = imagine(net, starts, alive, noise, task)
+        world["replay_value"] = replay_value(net, batch, states, returns, task)
 
         self.weights, self.losses = w, world | behaviour
-        self.statistics = statistics | {
+        self.statistics = statistics | task.statistics | noise_statistics(net, batch)
+        self.statistics |= {
             "world.encoder.moments": blended(w["world.encoder.moments"], vectors),
-            "world.reward_moments": reward_moments,
+            HISTORY_MOMENTS: blended(w[HISTORY_MOMENTS], batch["history"][:, 1:].flatten(0, 1)),
         }
         size, by_window = batch["h"].shape[-1], states.transpose(0, 1)
         self.latents = {"h": by_window[..., :size], "z": by_window[..., size:]}
-        weights = WEIGHTS | {"vector": WEIGHTS["vector"] * min(1, 24 / vectors.shape[1])}
+        weights = WEIGHTS | {"vector": WEIGHTS["vector"] * min(1, VECTOR_LIMIT / vectors.shape[1])}
         if "image" in batch:
-            weights["representation"] *= 4
+            weights["representation"] *= IMAGE_COMPRESSION
         if net.has_thumbnails:
             firsts = shrunk(batch["image"][:, 1] / 255, 16).flatten(1)
             self.statistics[THUMBNAIL_MOMENTS] = blended(w[THUMBNAIL_MOMENTS], firsts)
@@ -386,8 +499,9 @@ def learner(request):
     learner = Learner(config.model, config.learner, spaces, Placement(CPU))
     # Heads that start at zero would hide the gradients behind them.
     generator = torch.Generator().manual_seed(7)
-    for _, parameter in learner.agent.named_parameters():
+    for name, parameter in learner.agent.named_parameters():
         spread = 0.3 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.1
+        spread /= BASE_RATE_GAIN if name.endswith("base_rate") else 1
         change = spread * torch.randn(parameter.shape, generator=generator)
         parameter.data += change.to(parameter.device)
     return learner
@@ -405,13 +519,19 @@ def make_batch(learner, seed):
 def age(learner):
     """Statistics as late in a run: moments at their slowest rate, and a scale above its floor."""
     state = learner.state_dict()
-    for key in ("agent.world.encoder.moments", "agent.world.reward_moments"):
+    for key in ("agent.world.encoder.moments", f"agent.{HISTORY_MOMENTS}"):
         state[key].copy_(torch.tensor([[0.5], [6.0], [1000.0]]))
+    state["agent.world.reward_scale"].copy_(torch.tensor([0.5, 3, 1000, 1]))
+    state["agent.world.decoder.correlations"].uniform_(-0.2, 0.2)[0, 0] = 0.9
+    state["agent.world.decoder.emphasis"].uniform_(0.1, 1)
+    # Episodes of about 200 steps, most of which terminate.
+    scalars = {"batches": 1000, "start_share": 0.005, "terminal_share": 0.004, "baseline": 3}
+    scalars |= {"log_alpha": 1.5, "unrewarded": 0.8, "value_spread": 0.7 * HELD_BELOW}
+    for name, value in scalars.items():
+        state[f"agent.{name}"].fill_(value)
     if (moments := state.get(f"agent.{THUMBNAIL_MOMENTS}")) is not None:
         moments[0], moments[1], moments[2] = 0.5, 0.003 * torch.rand(moments.shape[1]), 1000
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
-    state["agent.log_alpha"].fill_(1.5)
-    state["agent.terms.ensemble.drought"].fill_(0.9)
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -420,32 +540,37 @@ def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
         age(learner)
     batch, noise = make_batch(learner, 0), learner.noise(0)
     expected = Expected(learner, batch, noise)
-    assert (expected.metrics["critic/return_scale"] > 1) == late
+    if late:  # None of these is at a limit.
+        assert expected.metrics["critic/return_scale"] > 1
+        assert FORESIGHT_MIN < 1 / (1 - expected.metrics["critic/discount"]) < FORESIGHT_MAX
     outcome = learner.backward(batch, noise)
     for part in ("losses", "statistics", "latents", "metrics"):
         assert_matches(getattr(outcome, part), getattr(expected, part))
     assert_gradients_match(learner, expected.gradients)
 
 
-def test_only_latents_imagined_for_a_gradient_get_less_than_unit_noise():
-    config = load_config(["recipe=fast"])
-    noise = Learner(config.model, config.learner, STATE_SPACES, Placement(CPU)).noise(0)
-    assert [part.std().item() for part in noise] == pytest.approx([1, 1, 0.3], rel=0.05)
-    choices = Spaces((VECTOR,), (CHOICE,))
-    noise = Learner(config.model, config.learner, choices, Placement(CPU)).noise(0)
-    assert noise.prior.std().item() == pytest.approx(1, rel=0.05)
+def test_only_latents_imagined_for_a_gradient_can_get_less_than_unit_noise():
+    def spreads(spaces, *overrides):
+        config = load_config(["recipe=fast", *overrides])
+        noise = Learner(config.model, config.learner, spaces, Placement(CPU)).noise(0)
+        return pytest.approx([part.std().item() for part in noise], rel=0.05)
+
+    less, gumbel = "learner.imagination_noise=0.3", math.pi / 6**0.5
+    assert spreads(STATE_SPACES) == [1, 1, IMAGINATION_NOISE]
+    assert spreads(STATE_SPACES, less) == [1, 1, 0.3]
+    assert spreads(Spaces((VECTOR,), (CHOICE,)), less) == [1, gumbel, 1]
 
 
 def test_only_rows_above_the_free_nats_train_the_latents(learner):
     batch, noise, state = make_batch(learner, 0), learner.noise(0), learner.state_dict()
     # Bring prior and posterior together until the floor cuts through the batch.
-    while (expected := Expected(learner, batch, noise)).kl.median() > 1:
+    while (expected := Expected(learner, batch, noise)).kl.median() > FREE_NATS:
         for network in ("prior", "posterior"):
             for kind in ("weight", "bias"):
                 state[f"agent.world.rssm.{network}.1.{kind}"] *= (
-                    0.9 / expected.kl.median().item() ** 0.4
+                    0.9 * (FREE_NATS / expected.kl.median().item()) ** 0.4
                 )
-    assert expected.kl.min() < 1 < expected.kl.max()
+    assert expected.kl.min() < FREE_NATS < expected.kl.max()
     assert_matches(learner.backward(batch, noise).losses, expected.losses)
     assert_gradients_match(learner, expected.gradients)
 
@@ -471,7 +596,7 @@ def test_updates_report_what_they_compute_and_carry_it_on(learner):
         slow = {
             key: (1 - SLOW_RATE) * before[key] + SLOW_RATE * after[key.removeprefix("slow_")]
             for key in before
-            if key.startswith("slow_critic.")
+            if key.startswith("slow_critic.") and key not in expected.statistics
         }
         assert_matches({key: after[key] for key in slow}, slow)
         # The momentum shows which gradient the step took: the clipped one.

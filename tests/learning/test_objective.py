@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from support import RECIPES, awaken, make_learner, random_batch
 from torch.testing import assert_close
 
-from dreamer.learning.actor_critic import predict, score
-from dreamer.learning.window import read_window
+from dreamer.learning.actor_critic import predict, score, with_endings
+from dreamer.learning.window import Window, read_window
 from dreamer.models.rssm import State
 
 
@@ -113,15 +113,23 @@ def test_v1_floors_the_mean_kl_and_v3_each_row():
         assert_close(floored.mean(), kl.clamp(min=floor).mean() if floors_rows else kl.mean())
 
 
-@pytest.mark.parametrize(("recipe", "c"), [("v3", 0.9), ("fast", 0.45)])
-def test_weights_start_with_the_first_continuation_and_discount_once(recipe, c):
-    learner = make_learner(f"recipe={recipe}", "learner.discount=0.5")
-    agent, output = learner.agent, learner.agent.world.continuation_head[1]
+@pytest.mark.parametrize(
+    ("recipe", "ended", "expected"),
+    [
+        ("v3", False, [0.9, 0.81]),
+        ("v3", True, [0.9, 0.81]),
+        ("fast", False, [0.5, 0.225]),  # It knows whether the replayed row was terminal.
+        ("fast", True, [0, 0]),
+    ],
+)
+def test_weights_start_with_the_first_continuation_and_discount_once(recipe, ended, expected):
+    learner = make_learner(f"recipe={recipe}", "learner.discount=0.5", "learner.least_risk=0")
+    agent, config, output = learner.agent, learner.config, learner.agent.world.continuation_head[1]
     output.weight.data.zero_()
     output.bias.data.fill_(torch.tensor(0.9).logit())
-    features = torch.randn(3, 1, agent.world.rssm.feature_size)
-    weight = score(agent, learner.config, predict(agent, agent, learner.config, features)).weight
-    assert weight.flatten().tolist() == pytest.approx([c, c * c])
+    heads = predict(agent, agent, config, torch.randn(3, 1, agent.world.rssm.feature_size))
+    heads = with_endings(agent, config, heads, Window(*[None] * 7, 0.5), torch.tensor([ended]))
+    assert score(agent, config, heads).weight.flatten().tolist() == pytest.approx(expected)
 
 
 def test_a_row_before_a_reset_is_last_and_without_context_the_first_is_a_reset():

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -42,23 +44,32 @@ def test_rare_events_and_heavy_tails_count_in_the_moments():
 
 
 @pytest.mark.parametrize(
-    ("usual", "rare", "times", "trained"),
+    ("usual", "rare", "trained"),
     [
-        (1, 1e4, 1, 10),
-        (1e-3, -1e4, 7, -1e-2),
-        (1, -1e4, 8, -1e4),  # It keeps happening, so it is meant.
-        (0, 1e4, 1, 1e4),  # The first reward of a sparse task.
-        (1e-20, 2, 1, 2),
+        ((1, 3), [1e4], [23]),
+        ((1, 3), [-1e4], [-19]),
+        ((-501, -500), [-1e4], [-511]),  # An offset is no range, and nor is a first row's 0.
+        ((1e-3, 3e-3), [1], [0.023]),
+        ((1, 3), [23], [23]),
+        ((1, 3), [-1e4, -1e4], [-1e4, -1e4]),  # It has come again, so it is meant.
+        ((1, 3), [1e4, 1001], [1e4, 1001]),  # Or nearly.
+        ((1, 3), [1e4, 101], [1101, 101]),
+        ((1, 3), [1e4, -1e4], [23, -19]),
+        ((0, 0), [1e4], [1e4]),  # The first reward of a sparse task.
     ],
 )
-def test_a_freak_reward_is_capped_until_it_recurs(usual, rare, times, trained):
-    layout = {"reward": Column((), torch.float32)}
+def test_a_lone_reward_is_held_to_ten_ranges_until_it_comes_again(usual, rare, trained, caplog):
+    layout = {"reward": Column((), torch.float32), "is_first": Column((), torch.bool)}
+    others = [*usual * 10][: 19 - len(rare)]
     rows = allocate(layout, (20, 1))
-    rows["reward"][:], rows["reward"][:times] = usual, rare
-    replay, resumed = (ReplayBuffer(Storage(layout, 1, 20), 20, cap_rewards=True) for _ in "ab")
-    replay.append(0, rows[:3]), replay.append(0, rows[3:])
+    rows["reward"][:, 0], rows["is_first"][0] = torch.tensor([0, *rare, *others]), True
+    replay, resumed = (ReplayBuffer(Storage(layout, 1, 20), 20, lone_reward=10) for _ in "ab")
+    replay.append(0, rows[:2]), replay.append(0, rows[2:])
     resumed.load_state_dict(replay.state_dict(), replay.unsaved_rows(everything=True))
-    for buffer in (replay, resumed):
-        expected = [trained] * times + [usual] * (20 - times)
-        assert buffer.sample(1)[0]["reward"][0].tolist() == pytest.approx(expected)
-        assert buffer.storage.columns["reward"][0] == rare
+    for buffer in (replay, resumed, replay):
+        assert buffer.sample(1)[0]["reward"][0].tolist() == pytest.approx([0, *trained, *others])
+        assert buffer.storage.columns["reward"][1] == rare[0]
+    held = [(paid, counted) for paid, counted in zip(rare, trained, strict=True) if paid != counted]
+    assert len(caplog.messages) == 2 * len(held)  # Each buffer says it once.
+    for paid, counted in held:
+        assert re.search(f"paid {paid:g},.* counts as {counted:g} ", caplog.text)

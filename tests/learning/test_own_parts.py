@@ -101,12 +101,14 @@ def test_an_encoder_gets_its_key_in_its_own_shape_and_ours_gets_the_rest():
     encoder.moments[0] = 3
     seen = {"vector": torch.arange(12.0)[None], "image": torch.zeros(1, 64, 64, 4).byte()}
     seen["image"][0, 5, 9, 3] = 51
+    seen["history"] = torch.zeros(1, 2 * (12 + 3))
+    encoder.vector[0].weight.data.normal_()  # Those on the history start at 0.
     embedding = encoder(seen)
     assert encoder.own[0].module.seen.tolist() == [[[5, 6, 7], [8, 9, 10]]]
     picture = encoder.own[1].module.seen
     assert picture.shape == (1, 1, 64, 64)
     assert picture[0, 0, 5, 9] == picture.sum() == 0.2
-    seen["vector"][0, 5:11] = seen["image"][..., 3] = 7
+    seen["vector"][0, 5:11] = seen["image"][..., 3] = seen["history"].view(2, 15)[:, 5:11] = 7
     assert_identical(encoder(seen), embedding)
     seen["vector"][0, 11] = 0
     assert not torch.equal(encoder(seen), embedding)

@@ -54,7 +54,9 @@ def test_acting_carries_the_state_that_the_learner_recomputes(recipe):
         batch["action"][:, t] = acting(
             {"vector": batch["vector"][:, t]}, batch["is_first"][:, t], "mode"
         )
-        batch["h"][:, t], batch["z"][:, t] = acting.state.h, latent.pack(acting.state.z)
+        batch["h"][:, t], batch["z"][:, t] = acting.belief.h, latent.pack(acting.belief.z)
+        if "history" in batch:
+            batch["history"][:, t] = acting.belief.history
     noise = learner.noise(0)
     latents = learner.objective(batch, noise._replace(posterior=0 * noise.posterior)).latents
     assert_close(latents, {"h": batch["h"][:, 1:], "z": batch["z"][:, 1:]})
@@ -154,7 +156,7 @@ def test_latent_noise_scales_the_draw_of_z_only_while_collecting():
     def z(share, behaviour):
         acting = Acting(make_learner(f"model.actor.latent_noise={share}").agent, 6, 0)
         acting(observation, first, behaviour)
-        return acting.state.z
+        return acting.belief.z
 
     mean, drawn = z(1, "mode"), z(0, "sample")
     assert (drawn - mean).abs().mean() > 0.1

@@ -65,7 +65,7 @@ def test_acting_embeds_an_image_as_learning_does(edges):
     batch, encoder, learnt = random_batch(learner, 1), learner.agent.world.encoder, []
     with encoder.register_forward_hook(lambda _, __, output: learnt.append(output)):
         learner.objective(batch, learner.noise(1))
-    acted = encoder({key: batch[key][:, 1] for key in ("vector", "category", "image")})
+    acted = encoder({key: batch[key][:, 1] for key in ("vector", "category", "image", "history")})
     assert_close(acted, learnt[0][: len(acted)], atol=1e-4, rtol=1e-4)
 
 

@@ -180,7 +180,7 @@ def test_an_environment_that_always_fails_ends_the_run_with_its_traceback(tmp_pa
 
 
 def test_updates_that_are_not_finite_stop_the_run_and_nothing_bad_is_saved(tmp_path):
-    result = train(tmp_path, *toy("Counter", length=1, fault="huge_reward", at=1), "frames=1e5")
+    result = train(tmp_path, *toy("Counter"), "learner.terms.own.factory=own_parts:Overflow")
     assert result.returncode == 1
     assert "not finite in 10 updates in a row" in result.stderr
     tensors = load_newest(tmp_path).tensors()
@@ -188,7 +188,7 @@ def test_updates_that_are_not_finite_stop_the_run_and_nothing_bad_is_saved(tmp_p
     assert (
         tensors["skips"],
         tensors["optimiser.model.steps"],
-        tensors["agent.world.reward_moments"][2],
+        tensors["agent.world.reward_scale"][2],
     ) == (10, 0, 0)
 
 

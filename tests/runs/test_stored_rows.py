@@ -55,6 +55,7 @@ def test_a_random_prefill_is_uniform_and_then_the_policy_takes_over(tmp_path):
     def actions(name, *overrides):
         # With this deviation the untrained policy puts 60% of its actions beyond 0.99.
         settings = ("collector=inline", "train_ratio=0", "model.actor.deviation=softplus")
+        settings += ("model.actor.longest_hold=0",)
         settings += ("frames=1200", "prefill.steps=600", *toy("Counter", length=1000))
         train_here(tmp_path / name, *settings, *overrides)
         return np.stack([stream["action"][:, 0] for stream in stored_streams(tmp_path / name)], 1)

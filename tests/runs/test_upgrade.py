@@ -9,13 +9,14 @@ import tarfile
 import numpy as np
 import onnxruntime
 import pytest
-from runs.stored.record import next_update, observations, stored_rows
+from runs.stored.record import next_update, observations, predicted_rewards, stored_rows
 from support import CPU, TESTS, assert_stored_rows_are_whole, resume, run_main, values
 
 import dreamer
 from dreamer import evaluate, export
 from dreamer.errors import DreamerError
 from dreamer.learning.learner import Learner
+from dreamer.maths.reward_scale import RewardScale
 from dreamer.plots.curves import run_curves
 from dreamer.runs.checkpoints import load_newest
 from dreamer.runs.metrics import read_metrics
@@ -35,7 +36,18 @@ EVERY = pytest.mark.parametrize(
 def stored(request, tmp_path):
     with tarfile.open(STORED / f"{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path / "run", filter="data")
-    return tmp_path / "run", json.loads((tmp_path / "run/expected.json").read_text())
+    later = {"rewards": json.loads((STORED / "rewards.json").read_text()).get(request.param)}
+    return tmp_path / "run", later | json.loads((tmp_path / "run/expected.json").read_text())
+
+
+def with_the_old_reward_unit(monkeypatch):
+    """Up to format 2, it was a running root mean square. Nothing else in an update has changed."""
+
+    def updated(scale, reward, is_first, is_terminal, rate, centred):
+        square = scale.spread.square().lerp(reward.square().mean(), 1 / (scale.batches + 1))
+        return scale._replace(spread=square.sqrt())
+
+    monkeypatch.setattr(RewardScale, "updated", updated)
 
 
 def needs_its_environment(run_dir, expected):
@@ -44,11 +56,14 @@ def needs_its_environment(run_dir, expected):
 
 
 @EVERY
-def test_a_stored_run_acts_evaluates_and_learns_as_it_did(stored):
+def test_a_stored_run_acts_predicts_evaluates_and_learns_as_it_did(stored, monkeypatch):
     run_dir, expected = stored
     saved, policy = load_newest(run_dir), dreamer.load_policy(run_dir)
     actions = [policy(seen) for seen in observations(saved.content["spaces"])]
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+    np.testing.assert_allclose(predicted_rewards(run_dir), expected["rewards"], 1e-3, 1e-5)
+    assert bool(saved.config.replay.lone_reward) == saved.config.learner.scale_rewards
+    with_the_old_reward_unit(monkeypatch)
     learner = Learner(saved.config.model, saved.config.learner, saved.spaces, Placement(CPU))
     learner.load_state_dict(saved.tensors())
     moved = next_update(learner, stored_rows(run_dir))
@@ -79,7 +94,8 @@ def test_a_stored_pickle_needs_trust(stored, tmp_path, monkeypatch):
 
 
 @EVERY
-def test_a_stored_run_resumes_under_the_command_that_began_it(stored):
+def test_a_stored_run_resumes_under_the_command_that_began_it(stored, caplog):
+    caplog.set_level("INFO")
     run_dir, expected = stored
     needs_its_environment(run_dir, expected)
     before, frames = read_metrics(run_dir), load_newest(run_dir).config.frames
@@ -87,6 +103,8 @@ def test_a_stored_run_resumes_under_the_command_that_began_it(stored):
     assert rows[: len(before)] == before
     assert rows[-1]["updates"] > before[-1]["updates"]
     assert values(rows, "replay/rows")[-1] > values(before, "replay/rows")[-1] + frames / 4
+    said = caplog.text.count("corrected rules")
+    assert said == (load_newest(run_dir).config.recipe == "fast")
 
 
 @pytest.mark.parametrize("stored", RELEASED, indirect=True)
@@ -107,8 +125,9 @@ def test_a_stored_run_exports_the_actions_it_had(stored):
 def test_a_copy_of_a_released_recipe_file_keeps_its_values_and_gains_todays_defaults(stored):
     run_dir, expected = stored
     then, now = load_newest(run_dir).config, load_config(expected["overrides"], [str(STORED)])
-    assert (now.train_ratio, now.model.rssm) == (then.train_ratio, then.model.rssm)
-    assert now.learner.expectile == load_config().learner.expectile != then.learner.expectile
+    assert now.model.rssm.history == load_config().model.rssm.history != then.model.rssm.history
+    assert now.model.rssm == dataclasses.replace(then.model.rssm, history=now.model.rssm.history)
+    assert now.train_ratio == then.train_ratio
     assert run_curves([run_dir], "frames", "loss/total")
 
 
@@ -128,7 +147,8 @@ def test_upgrading_renames_tensors_and_leaves_the_present_alone(monkeypatch):
     assert upgrade.upgrade(today) == today
 
 
-def test_the_oldest_stored_run_keeps_every_row(tmp_path):
+def test_the_oldest_stored_run_keeps_every_row_and_is_told_of_the_new_rules_once(tmp_path, caplog):
+    caplog.set_level("INFO")
     run_dir = shutil.copytree(STORED / "format_1", tmp_path / "run")
     expected = json.loads((STORED / "format_1_actions.json").read_text())
     policy = dreamer.load_policy(run_dir)
@@ -137,3 +157,5 @@ def test_the_oldest_stored_run_keeps_every_row(tmp_path):
     held = assert_stored_rows_are_whole(run_dir)
     resume(run_dir, "frames=300", "trust=true")
     assert assert_stored_rows_are_whole(run_dir) > held
+    resume(run_dir, "frames=320", "trust=true")
+    assert [caplog.text.count(words) for words in ("Resuming at", "corrected rules")] == [2, 1]

@@ -71,6 +71,16 @@ def observations(spaces):
         yield values.get("", values)
 
 
+def predicted_rewards(run_dir):
+    """For the policy's own actions. rewards.json has those of 1771f37, for the runs up to it."""
+    from dreamer.runs.checkpoints import load_newest
+
+    seen = list(observations(load_newest(run_dir).content["spaces"]))
+    policy, model = dreamer.load_policy(run_dir), dreamer.load_world_model(run_dir)
+    actions = [policy(each) for each in seen]
+    return model.imagine(model.observe(seen[:3], actions[:2]), actions[2:]).rewards.tolist()
+
+
 def next_update(learner, rows):
     """How far an update moves each tensor, in rising order, so that their names do not matter."""
     before = [tensor.clone() for tensor in learner.agent.parameters()]
@@ -120,6 +130,7 @@ def record(folder, name):
         "python": sys.version_info[:2],  # A pickle of code opens only there.
         "actions": actions("latest"),
         "best_actions": actions("best") if name == "best" else None,
+        "rewards": predicted_rewards(run_dir),
         "returns": json.loads(played)["returns"],
         "next_update": next_update(restored, stored_rows(run_dir)),
     }
