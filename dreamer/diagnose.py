@@ -12,16 +12,21 @@ from annotated_types import Ge, Le
 from dreamer.api.policy import restored
 from dreamer.cli.command import read_settings, run_command
 from dreamer.cli.output import output_path, write_output
+from dreamer.collection.acting import Behaviour
 from dreamer.collection.protocol import Job
 from dreamer.diagnosis.measures import measure
 from dreamer.diagnosis.page import conclusion, page, shown
-from dreamer.diagnosis.verdict import checks, suspect
+from dreamer.diagnosis.verdict import checks, culprit
 from dreamer.learning.agent import Agent
 from dreamer.records import allocate_columns
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
 from dreamer.runs.metrics import read_metrics
+from dreamer.settings.config import Config
 from dreamer.settings.declaration import Whole, setting
+from dreamer.spaces import Spaces
 from dreamer.system.devices import configure_process
+
+LONGEST_HOLD = 200  # Steps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,19 +35,35 @@ class Settings:
     checkpoint: Choice = setting("latest", "the best is by evaluation return")
     trust: bool = setting(False, "lets a run that someone else made run the code that it names")
     steps: Annotated[int, Ge(20), Le(100_000)] = setting(3000, "to play; several episodes' worth")
+    random: bool | None = setting(
+        None, "play as many again at random; null does, unless the run is real-time or holds none"
+    )
     seed: Whole = setting(0, "of the episodes, and of what is imagined")
     out: str | None = setting(None, "null writes diagnosis.html into the run directory")
 
 
-def play(checkpoint: Checkpoint, agent: Agent, steps: int, seed: int) -> dict[str, torch.Tensor]:
-    """Rows [T, ...] of one environment, under the policy that the critic has learnt to judge."""
+def opened(checkpoint: Checkpoint) -> tuple[Config, Agent]:
+    """The run's agent, made to hold a random action at every step on which it explores."""
     config = checkpoint.config
+    actor = dataclasses.replace(config.model.actor, longest_hold=LONGEST_HOLD)
+    model = dataclasses.replace(config.model, actor=actor)
+    learner = dataclasses.replace(config.learner, terms={})  # They have no part in the measures.
+    tensors = checkpoint.tensors() | {"agent.actor.held_share": torch.ones(())}
+    cpu = torch.device("cpu")
+    agent = restored(lambda: Agent(model, learner, checkpoint.spaces, cpu), tensors, "agent.")
+    return dataclasses.replace(config, model=model, learner=learner), agent
+
+
+def play(
+    config: Config, spaces: Spaces, agent: Agent, behaviour: Behaviour, steps: int, seed: int
+) -> dict[str, torch.Tensor]:
+    """Rows [T, ...] of one environment."""
     collector = dataclasses.replace(config.collector, rollout_length=steps, devices=["cpu"])
-    job = Job(dataclasses.replace(config, collector=collector), checkpoint.spaces, 0, 1, seed, None)
+    job = Job(dataclasses.replace(config, collector=collector), spaces, 0, 1, seed, None)
     slot = allocate_columns(job.layout, job.slot_shape)
     with closing(job.stepper()) as stepper:
         stepper.load(0, torch.cat(agent.acting_tensors()))
-        kept = stepper.fill(slot, "sample").kept
+        kept = stepper.fill(slot, behaviour).kept
     return {key: rows[:, 0] if kept is None else rows[kept] for key, rows in slot.items()}
 
 
@@ -52,24 +73,23 @@ def main() -> None:
     checkpoint = load_for_use(
         settings.run_dir, settings.checkpoint, settings.trust, ("env", "model")
     )
-    config, run_dir = checkpoint.config, checkpoint.run_dir
+    run_dir, steps, seed = checkpoint.run_dir, settings.steps, settings.seed
     out = output_path(settings.out, run_dir / "diagnosis.html")
-    # The user's terms have no part in what is measured.
-    learner = dataclasses.replace(config.learner, terms={})
-    cpu, metrics = torch.device("cpu"), read_metrics(run_dir)
-    agent = restored(
-        lambda: Agent(config.model, learner, checkpoint.spaces, cpu), checkpoint.tensors(), "agent."
-    )
+    (config, agent), metrics = opened(checkpoint), read_metrics(run_dir)
+    if (random := settings.random) is None:  # Such actions may harm a real machine.
+        random = config.learner.held_share > 0 and not config.collector.realtime
 
-    rows = play(checkpoint, agent, settings.steps, settings.seed)
-    measures = measure(agent, learner, rows, settings.seed)
+    # Sampled actions are the policy that the critic has learnt to judge.
+    rows = play(config, checkpoint.spaces, agent, "sample", steps, seed)
+    others = play(config, checkpoint.spaces, agent, "explore", steps, seed + 1) if random else None
+    measures = measure(agent, config.learner, rows, others, seed)
     returns = [row["episode/return"] for row in metrics if "episode/return" in row]
-    found = checks(measures, returns, learner.horizon)
+    found = checks(measures, returns, config.learner.horizon)
     title = f"{config.env.name} at {checkpoint.content['counters'][config.axis]:,} {config.axis}"
     write_output(out, page(title, measures, found, metrics, config.axis).encode())
 
     for check in found:
-        print(f"{'!' if check.fails else ' '} {check.part:<12}{shown(check):>6}  {check.meaning}")
+        print(f"{'!' if check.fails else ' '} {check.part:<12}{shown(check):>13}  {check.meaning}")
     print(f"{conclusion(found)}\nWrote {out}")
     figures = {check.key: None if math.isnan(check.value) else check.value for check in found}
     figures |= {
@@ -77,7 +97,9 @@ def main() -> None:
         "real_return": float(measures.returns.real.mean()),
         "entropy": measures.entropy,
     }
-    print(json.dumps({"suspect": suspect(found), **figures, "page": str(out)}))
+    first = culprit(found)
+    verdict = {"suspect": first and first.part, "cause": first and first.key}
+    print(json.dumps({**verdict, **figures, "page": str(out)}))
 
 
 if __name__ == "__main__":

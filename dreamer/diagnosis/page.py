@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from dreamer.diagnosis.measures import Measures
-from dreamer.diagnosis.verdict import ADVICE, Check, suspect
+from dreamer.diagnosis.verdict import Check, culprit
 
 Metrics = Sequence[Mapping[str, float]]
 STYLE = """body { font: 16px/1.5 sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em }
@@ -20,8 +21,8 @@ td, th { padding: 0.2em 1em 0.2em 0; text-align: left } img { width: 100% }
 
 
 def conclusion(found: Sequence[Check]) -> str:
-    if part := suspect(found):
-        return f"Suspect: {part}. {ADVICE[part]}"
+    if check := culprit(found):
+        return f"Suspect: {check.part}. {check.advice}"
     return (
         "Nothing stands out: the model and the critic agree with what happens. If the return has "
         "stopped rising, the policy may have settled on a poor habit, which is exploration's fault."
@@ -29,7 +30,8 @@ def conclusion(found: Sequence[Check]) -> str:
 
 
 def shown(check: Check) -> str:
-    return "n/a" if math.isnan(check.value) else f"{check.value:.2f}"
+    error = f" ± {check.error:.2f}" if check.error else ""
+    return "n/a" if math.isnan(check.value) else f"{check.value:.2f}{error}"
 
 
 def page(title: str, measures: Measures, found: Sequence[Check], metrics: Metrics, x: str) -> str:
@@ -53,8 +55,8 @@ def page(title: str, measures: Measures, found: Sequence[Check], metrics: Metric
 
 
 def _figure(measures: Measures, metrics: Metrics, axis: str) -> Any:
-    figure = Figure((13, 10.5), layout="constrained")
-    panels = iter(figure.subplots(3, 3).flat)
+    figure = Figure((13, 14), layout="constrained")
+    panels = (figure.add_subplot(4, 3, index) for index in itertools.count(1))
     returns, open_loop = measures.returns, measures.open_loop
 
     def panel(title: str, x: str, y: str, **options: Any) -> Any:
@@ -85,6 +87,13 @@ def _figure(measures: Measures, metrics: Metrics, axis: str) -> Any:
     title = f"Model: {measures.terminations} terminations"
     axes = panel(title, "steps ahead", "predicted chance of ending", ylim=(-0.02, 1.02))
     by_steps(axes, {"it ended": open_loop.endings_seen, "it went on": open_loop.false_endings})
+    for actions, steps in (("its own", measures.rewards), ("random", measures.random_rewards)):
+        if steps is not None:
+            axes = panel(f"Model: rewards under {actions} actions", "reward", "steps", yscale="log")
+            span = (float(steps.real.min()), float(steps.real.max()))
+            both = [x.clamp(*span).double().numpy() for x in (steps.real, steps.drawn)]
+            axes.hist(both, 20, label=["real", "predicted"])
+            axes.legend()
     against("Model and critic: imagined return", "return", returns.real, returns.imagined)
     against("Critic: value", "return", returns.real, returns.critic)
     history("Training episodes", "episode/return", "return")

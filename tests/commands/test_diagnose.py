@@ -1,19 +1,18 @@
-"""The diagnosis: its sums by hand, and its verdict on a trained agent with a planted fault."""
+"""The diagnosis: its sums by hand, and its verdicts on made-up rewards and on planted faults."""
 
-import copy
 import json
 
 import pytest
 import torch
 from matplotlib.figure import Figure
-from support import CPU, command, run_main, toy, train_here
+from support import command, run_main, toy, train_here
 
 from dreamer import diagnose
-from dreamer.diagnose import play
-from dreamer.diagnosis.measures import discounted_sums, measure
+from dreamer.diagnosis.measures import Measures, OpenLoop, Returns, discounted_sums, measure
 from dreamer.diagnosis.page import page
-from dreamer.diagnosis.verdict import checks, suspect
-from dreamer.learning.agent import Agent
+from dreamer.diagnosis.rewards import Rewards, moving_averages
+from dreamer.diagnosis.verdict import checks, culprit
+from dreamer.maths.reward_scale import RewardScale
 from dreamer.runs.checkpoints import load_newest
 
 RISING = [1.0, 2.0, 3.0, 4.0]
@@ -26,12 +25,81 @@ def test_sums_stop_at_an_episodes_end_and_add_its_tail():
     assert discounted_sums(reward, ends, 0 * tail, 0.5, 2).tolist() == [2, 4, 4, 0, 16, 16, 0]
 
 
-def opened(run_dir, steps):
+def made_up(task, reach):
+    """150 episodes of 20 steps, with actions within `reach` of 0. A cue starts each."""
+    step, action, luck = (
+        torch.arange(3000) % 20,
+        reach * (2 * torch.rand(3000) - 1),
+        torch.rand(3000),
+    )
+    cue, last = torch.randn(150).sign().repeat_interleave(20), (step == 19).float()
+    seen = torch.stack([cue * (step == 0), step / 20], -1)
+    real, expected, *drawn = task(action, luck, cue * last)
+    past = moving_averages(seen, step == 0)
+    return Rewards(real, expected, *(drawn or [expected]), action[:, None], seen, past)
+
+
+def cause(task, centre=0.0, unit=1.0, reach=0.1, excess=0.0):
+    """`task` gives real, expected and perhaps drawn rewards. Imagination adds `excess` a step."""
+    torch.manual_seed(0)
+    own, random, one = made_up(task, reach), made_up(task, 1), torch.ones(3000)
+    returns = Returns(own.real, own.real, own.real, one, own.real, own.real + excess, one)
+    scale, open_loop = RewardScale(*torch.tensor([centre, unit, 1, 0])), torch.zeros(4, 16)
+    measures = Measures(returns, OpenLoop(*open_loop), own, random, scale, 0, False, 0 * one, 0, 0)
+    return getattr(culprit(checks(measures, RISING, 8)), "key", None)
+
+
+def gamble(action, luck):
+    return action.clamp(min=0) * 10 * (luck < 0.15)
+
+
+def storms(action, luck):
+    return action - 100 * (luck < 0.005)
+
+
+def prize(action):
+    return 50 * (action > 0.995) - 0.1 * action**2
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "named"),
+    [
+        (lambda a, u, _: (gamble(a, u), 0 * a), {"reach": 1}, "chance_bias"),
+        (lambda a, u, _: (gamble(a, u), 0 * a), {"reach": 0}, "random_chance_bias"),
+        (lambda a, u, _: (gamble(a, u), 1.5 * a.relu(), gamble(a, u.flip(0))), {}, None),
+        (lambda a, u, _: (gamble(a, u), 1.5 * a.relu()), {}, None),  # The mean is all that counts.
+        (lambda a, *_: (100 + a, 100 + 0 * a), {"unit": 100}, "reward_unit"),
+        (lambda a, *_: (100 + a, 100 + 0 * a), {}, "reward_unit"),
+        (lambda a, *_: (a / 1000, 0 * a), {}, "reward_unit"),
+        (lambda a, *_: (100 + a, 100 + a), {"unit": 100}, None),
+        (lambda a, *_: (100 + a, 100 + a), {"centre": 100, "excess": 0.3}, "reward_bias"),
+        (lambda a, u, _: (storms(a, u), a - 0.05), {}, "missed_rare_rewards"),
+        (lambda a, u, _: (storms(a, u), a - 0.5), {}, None),
+        (lambda a, u, _: (a + 1e4 * (u == u.max()) * (a.std() > 0.5), a), {}, None),  # One glitch.
+        (lambda a, _, cue: (cue * a.sign(), 0 * a), {"reach": 1}, "history_gain"),
+        (lambda a, _, cue: (cue * a.sign(), cue * a.sign() * 0.9), {"reach": 1}, None),
+        (lambda a, u, cue: (cue.abs() * (u - 0.5).sign(), 0 * a), {}, None),
+        (lambda a, *_: (prize(a), -0.1 * a**2), {}, "effort_share"),
+        (lambda a, *_: (1 + prize(a), 1 - 0.1 * a**2), {}, "effort_share"),
+        (lambda a, *_: (-0.1 * a**2, -0.1 * a**2), {}, "effort_share"),
+        (lambda a, *_: (prize(a), prize(a)), {"reach": 1}, None),
+    ],
+)
+def test_a_cause_is_named_only_where_the_model_is_wrong(task, options, named):
+    assert cause(task, **options) == named
+
+
+def played(run_dir, steps, fault=None):
+    """What `measure` takes. A `fault` is a tensor's name, and what to add to it."""
     checkpoint = load_newest(run_dir)
-    config, tensors = checkpoint.config, checkpoint.tensors()
-    agent = Agent(config.model, config.learner, checkpoint.spaces, CPU)
-    agent.load_state_dict({key: tensors[f"agent.{key}"] for key in agent.state_dict()})
-    return agent, config.learner, play(checkpoint, agent, steps, 0)
+    config, agent = diagnose.opened(checkpoint)
+    if fault:
+        agent.state_dict()[fault[0]] += torch.tensor(fault[1])
+    rows = [
+        diagnose.play(config, checkpoint.spaces, agent, behaviour, steps, 0)
+        for behaviour in ("sample", "explore")
+    ]
+    return agent, config.learner, *rows
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +113,7 @@ def run_dir(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(run_dir):
-    return opened(run_dir, 220)
+    return played(run_dir, 220)
 
 
 def test_a_sound_agent_expects_what_happens(trained):
@@ -55,8 +123,24 @@ def test_a_sound_agent_expects_what_happens(trained):
     assert measures.returns.real_rewards[[0, 8]].tolist() == pytest.approx([5.23, 18])
     assert measures.terminations == 20
     assert measures.open_loop.error[10:].isnan().all()
-    assert suspect(checks(measures, RISING, 3)) is None
-    assert suspect(checks(measures, [0, 1, 0, 0, 0, 0], 3)) == "exploration"
+    assert culprit(checks(measures, RISING, 3)) is None
+    assert culprit(checks(measures, [0, 1, 0, 0, 0, 0], 3)).key == "flat_episodes"
+    real, expected, drawn, *_ = measures.random_rewards
+    assert expected.tolist() == pytest.approx(real.tolist(), abs=1)
+    assert (drawn - real).abs().mean() < 1.5
+
+
+def test_random_actions_are_held(trained):
+    own, random = (rows["action"][~rows["is_last"], 0] for rows in trained[2:])
+    assert 1 < len(random.unique()) < 30 < len(own.unique())
+
+
+def test_noise_in_the_observation_is_no_fault_of_the_model(trained):
+    agent, config, rows, _ = trained
+    vector = rows["vector"].clone()
+    vector[:, 0] = 1e9 * torch.randn(len(vector), generator=torch.Generator().manual_seed(0))
+    measures = measure(agent, config, rows | {"vector": vector}, None, 0)
+    assert measures.open_loop.error[:3].max() < 0.2
 
 
 @pytest.mark.parametrize(
@@ -70,18 +154,15 @@ def test_a_sound_agent_expects_what_happens(trained):
         ("actor.mean.bias", 30, "exploration", "saturation"),
     ],
 )
-def test_a_planted_fault_is_laid_at_its_own_door(run_dir, trained, bias, shift, part, failing):
-    agent, config = copy.deepcopy(trained[0]), trained[1]
-    agent.state_dict()[bias] += torch.tensor(shift)
-    found = checks(measure(agent, config, play(load_newest(run_dir), agent, 220, 0), 0), RISING, 3)
-    assert suspect(found) == part
-    assert failing in {check.key for check in found if check.fails}
+def test_a_planted_fault_is_laid_at_its_own_door(run_dir, bias, shift, part, failing):
+    check = culprit(checks(measure(*played(run_dir, 220, (bias, shift)), 0), RISING, 3))
+    assert (check.part, check.key) == (part, failing)
 
 
 @pytest.mark.parametrize(
     "overrides",
     [
-        ("recipe=v1", *toy("Counter")),
+        ("recipe=v1", *toy("Counter"), "model.continuation.enabled=false"),
         ("recipe=v3", "env=gym", "env.id=CartPole-v1", "env.batched=true"),
         ("env=minatar", "model.ensemble.members=2", "learner.rewards.disagreement=1"),
         (*toy("Slider"), "env.obs=pixels"),  # dm_control may have been imported without GL.
@@ -89,7 +170,7 @@ def test_a_planted_fault_is_laid_at_its_own_door(run_dir, trained, bias, shift, 
 )
 def test_any_run_gets_a_page_on_which_its_name_is_text(overrides, tmp_path):
     metrics = train_here(tmp_path, *overrides, "frames=200", "collector=inline")
-    measures = measure(*opened(tmp_path, 40), 0)
+    measures = measure(*played(tmp_path, 40), 0)
     assert torch.stack(measures.returns).isfinite().all()
     text = page("<script>", measures, checks(measures, [], 3), metrics, "frames")
     assert "<h1>&lt;script&gt;</h1>" in text
@@ -106,9 +187,23 @@ def test_an_offline_runs_history_is_drawn_against_updates(tmp_path, monkeypatch,
     assert (surprise.get_xlabel(), surprise.lines[0].get_xdata()[-1]) == ("updates", 3)
 
 
+@pytest.mark.parametrize(("given", "plays"), [((), 1), (("random=true",), 2)])
+def test_a_run_that_holds_no_random_action_takes_none_unasked(
+    given, plays, tmp_path, monkeypatch, probing_here
+):
+    task = (*toy("Counter"), "collector=inline", "learner.held_share=0")
+    train_here(tmp_path, *task, "frames=20", "train_ratio=0")
+    play, calls = diagnose.play, []
+    monkeypatch.setattr(diagnose, "play", lambda *args: calls.append(args) or play(*args))
+    monkeypatch.setattr(diagnose, "page", lambda *_: "")
+    run_main(diagnose, f"run_dir={tmp_path}", "steps=20", *given)
+    assert len(calls) == plays
+
+
 def test_the_command_writes_the_page_and_ends_with_json(run_dir):
     result = command("diagnose", f"run_dir={run_dir}", "steps=220")
     figures = json.loads(result.stdout.splitlines()[-1])
-    assert figures["suspect"] == "exploration"  # Every episode pays the same.
+    # Every episode pays the same.
+    assert (figures["suspect"], figures["cause"]) == ("exploration", "flat_episodes")
     assert figures["imagined_return"] == pytest.approx(figures["real_return"], rel=0.25)
     assert "Suspect: exploration" in (run_dir / "diagnosis.html").read_text()
