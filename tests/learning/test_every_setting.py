@@ -29,6 +29,9 @@ OTHER = {
     "learner.terms": {"own": {"factory": "own_parts:FeatureSize"}},
     "learner.held_below": 1e-6,
     "learner.held_updates": 1000,
+    "learner.held_power": 0.01,
+    "learner.free_nats": 100,
+    "learner.entropy_target": 5,
     "learner.average_rate": 1,
     "learner.batch_size": 2,
     "prefill.steps": 24,
@@ -46,6 +49,7 @@ TINY = (
     *("learner.held_share=1", "learner.held_updates=1", "learner.rewards.rate=0.5"),
     *("learner.moments_rate=0.9", "learner.vector_limit=2", "learner.free_nats=0.01"),
     *("learner.optimiser.clip=1", "learner.foresight_min=2"),
+    *("learner.optimiser.actor_spike=0.5", "learner.replay_regret=0.01"),
 )
 # Each setting is tried in one after the other, until it makes a difference.
 CONTEXTS = {
@@ -61,7 +65,10 @@ CONTEXTS = {
         *("learner.log_alpha_max=0.001", "learner.weights.replay_value=0"),
         "learner.rewards.disagreement=0",
     ),
-    "short sight": (*toy("Mixed"), "learner.foresight=0.01"),
+    "other limits": (
+        *(*toy("Mixed"), "learner.foresight=0.01", "learner.held_below=1e-6"),
+        *("learner.rewards.task=1e4", "model.reward.init_scale=1"),  # For a wide range of returns.
+    ),
     "logs": (*toy("Mixed"), "data.path=logs", "data.updates=2"),
 }
 

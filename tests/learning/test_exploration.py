@@ -101,7 +101,7 @@ def test_the_members_learn_the_posterior_mean_and_disagree_away_from_the_data():
     posterior[0], is_first = 100, torch.arange(64) == 0
     steps = Steps(torch.cat([h, posterior[:, :4]], -1), posterior, *[None] * 4, is_first, None)
     optimiser = torch.optim.Adam(ensemble.parameters(), 1e-2)
-    for _ in range(200):
+    for _ in range(500):
         optimiser.zero_grad()
         ensemble.loss(agent.world.rssm, steps).mean().backward()
         optimiser.step()

@@ -36,12 +36,14 @@ MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02
 SPANS, GATE_GAIN, NOISE_LIMIT, WHITE = (8, 64), 10, 1, 0.2
 BINS, REACH, BASE_RATE_GAIN = 32, 11, 20
 UNIT = {"world.reward_head": 1, "critic": 0.2, "slow_critic": 0.2}
-TAIL = {"world.reward_head": 2, "critic": 5, "slow_critic": 5}
+TAIL = {"world.reward_head": 2}
 LEAST_UNIT, LEAST_UNIT_WITH_ENDINGS = 1e-5, 1e-2
 FORESIGHT, FORESIGHT_MIN, FORESIGHT_MAX, LEAST_RISK = 2, 100, 500, 3e-4
-LAMBDA, REPLAY_LAMBDA, IMAGINATION_NOISE, CLIP = 0.95, 0.7, 1, 20
+LAMBDA, REPLAY_LAMBDA, REGRET, IMAGINATION_NOISE = 0.95, 0.7, 1, 1
+CLIP, SPIKE = 20, 3
 ENTROPY, ENTROPY_TARGET, CHOICE_ENTROPY, ALPHA_RATE, ACTOR_MIN_STD = 0.005, -1.2, 0.4, 0.01, 0.1
-BONUS, FADING_POWER, HELD_SHARE, HELD_UPDATES, HELD_BELOW = 0.3, 6, 0.5, 500, 8
+BONUS, FADING_POWER = 0.3, 6
+HELD_SHARE, HELD_UPDATES, HELD_BELOW, HELD_POWER = 0.5, 500, 8, 6
 
 THUMBNAIL_MOMENTS = "world.encoder.thumbnails.moments"
 HISTORY_MOMENTS = "world.encoder.history.moments"
@@ -187,11 +189,13 @@ class Networks:
         return torch.stack([self.head(f"terms.ensemble.members.{i}", h, 1) for i in range(3)])
 
     def chances(self, name, x):
-        """[..., BINS]: a weighted geometric mean of the network's and of a base rate's."""
-        prior, trust = (-2 * GRID.abs()).exp(), self.w[f"{name}.trust"]
-        own = prior * self.head(name, x, 2).exp()
-        base = prior * (BASE_RATE_GAIN * self.w[f"{name}.base_rate"]).exp()
-        mixed = (own / own.sum(-1, keepdim=True)) ** trust * base ** (1 - trust)
+        """[..., BINS]: the network's, or with a tail their geometric blend with a base rate."""
+        prior = (-2 * GRID.abs()).exp()
+        mixed = prior * self.head(name, x, 2).exp()
+        if name in TAIL:
+            base = prior * (BASE_RATE_GAIN * self.w[f"{name}.base_rate"]).exp()
+            trust = self.w[f"{name}.trust"]
+            mixed = (mixed / mixed.sum(-1, keepdim=True)) ** trust * base ** (1 - trust)
         return mixed / mixed.sum(-1, keepdim=True)
 
     def mean(self, name, x):
@@ -383,7 +387,7 @@ def holding(w, values, task):
         stakes = spread + max(0, w["baseline"] - task.afterlife) * (1 - task.discount)
     flat = np.interp(stakes, [HELD_BELOW / 2, HELD_BELOW], [1, 0])
     most = HELD_SHARE * HELD_UPDATES / (HELD_UPDATES + w["batches"])
-    share = most * max(flat, w["unrewarded"] ** FADING_POWER)
+    share = most * max(flat, w["unrewarded"] ** HELD_POWER)
     return {"value_spread": spread, "actor.held_share": share}
 
 
@@ -401,7 +405,8 @@ def replay_value(net, batch, states, imagined, task):
         future = towards(bootstrap[t + 1], target, mix)
         future = torch.where(batch["is_terminal"][:, t + 2], task.afterlife, future)
         target = task.reward[:, t + 2] + task.discount * future
-        losses.insert(0, ~last[:, t + 1] * net.critic_loss(states[t], target, imagined.median()))
+        floored = torch.maximum(target, bootstrap[t] - REGRET * net.value_unit())
+        losses.insert(0, ~last[:, t + 1] * net.critic_loss(states[t], floored, imagined.median()))
     return torch.stack(losses)
 
 
@@ -577,6 +582,8 @@ def test_only_rows_above_the_free_nats_train_the_latents(learner):
 
 def test_updates_report_what_they_compute_and_carry_it_on(learner):
     for update in range(3):
+        if update == 2:  # So that this one's gradient is a spike.
+            learner.agent.actor_gradient_norm /= 100
         batch, noise = make_batch(learner, update), learner.noise(update)
         expected = Expected(learner, batch, noise)
         result = learner.update(batch, noise)
@@ -596,12 +603,18 @@ def test_updates_report_what_they_compute_and_carry_it_on(learner):
         slow = {
             key: (1 - SLOW_RATE) * before[key] + SLOW_RATE * after[key.removeprefix("slow_")]
             for key in before
-            if key.startswith("slow_critic.") and key not in expected.statistics
+            if key.startswith("slow_critic.")
         }
         assert_matches({key: after[key] for key in slow}, slow)
         # The momentum shows which gradient the step took: the clipped one.
-        momenta = {}
+        momenta, limits = {}, dict.fromkeys(norms, CLIP)
+        usual, kept = before["actor_gradient_norm"], norms["actor"]
+        if update:
+            limits["actor"] = min(CLIP, SPIKE * usual)
+            kept = towards(usual, min(kept, SPIKE * usual), EXPLORING_RATE)
+        assert after["actor_gradient_norm"].item() == pytest.approx(kept.item(), rel=1e-3)
         for name, gradients in expected.gradients.items():
             key, flat = f"optimiser.{name}.momentum", [g.flatten() for g in gradients.values()]
-            momenta[key] = 0.9 * before[key] + 0.1 * torch.cat(flat) * min(1, CLIP / norms[name])
+            clipped = torch.cat(flat) * min(1, limits[name] / norms[name])
+            momenta[key] = towards(before[key], clipped, 0.1)
         assert_matches({key: after[key] for key in momenta}, momenta)
