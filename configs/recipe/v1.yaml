@@ -55,6 +55,7 @@ learner:
   context: action
   scale_rewards: false
   vector_limit: null
+  vector_floor: 0
   image_compression: 1
   free_nats: 3
   floor_after_mean: true

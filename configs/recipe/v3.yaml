@@ -56,6 +56,7 @@ learner:
   context: state
   scale_rewards: false
   vector_limit: null
+  vector_floor: 0
   image_compression: 1
   free_nats: 1
   floor_after_mean: false

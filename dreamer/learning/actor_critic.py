@@ -49,12 +49,14 @@ def predict(agent: Agent, frozen: Agent, config: LearnerConfig, features: Tensor
     world = frozen.world
     state = world.rssm.split(features)
     continuation = world.continuation(state, 1)
+    if config.least_risk:  # The head never quite reaches 0, and an ending may cost very much.
+        continuation = (continuation + config.least_risk).clamp(max=1)
     output = agent.critic(features.detach())
     value = frozen.critic.mean(
         frozen.critic(features) if features.requires_grad else output.detach()
     )
     slow_value = _slow_value(agent, features) if config.slow_critic_rate else value.detach()
-    reward = world.reward_head.mean(world.reward_head(world.cause(state)))
+    reward = world.scaled_reward(state, continuation)
     if config.rewards.disagreement:
         disagreement = frozen.ensemble.disagreement(state.h)
     else:
@@ -70,8 +72,6 @@ def with_endings(
     `ended` [N] says which trajectories really start from a terminal row, which h cannot know.
     """
     reward, continuation, head = heads.reward, heads.continuation, agent.world.continuation_head
-    if config.least_risk:  # The head never quite reaches 0, and an ending may cost very much.
-        continuation = (continuation + config.least_risk).clamp(max=1)
     if agent.world.outcomes_from_h and not config.value_includes_arrival:
         continuation = torch.cat([(~ended[None]).float(), continuation[1:]])
     if head is None or not head.includes_discount:

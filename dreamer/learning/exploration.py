@@ -87,7 +87,7 @@ def held_share(
     be a cost of effort, which hides a prize from an actor that has learnt to keep still.
     """
     flat = (2 - 2 * value_spread / config.held_below).clamp(0, 1)
-    lost = flat.maximum(unrewarded**config.rewards.fading_power)
+    lost = flat.maximum(unrewarded**config.held_power)
     return lost * config.held_share / (1 + batches / config.held_updates)
 
 

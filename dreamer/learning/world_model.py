@@ -43,9 +43,14 @@ def row_losses(world: WorldModel, config: LearnerConfig, steps: Steps) -> dict[s
     rssm = world.rssm
     kinds = [kind for kind in world.decoder.kinds if kind != "image"]
     targets = world.encoder.targets({kind: steps.observation[kind] for kind in kinds})
+    if world.encoder.history is not None:  # So that the state holds a cue before any reward asks.
+        targets["history"] = world.encoder.history(steps.observation["history"]).flatten(-2)
     state = rssm.split(steps.features)
     losses, cause = world.decoder.losses(state, targets), world.cause(state)
     losses["reward"] = world.reward_head.loss(world.reward_head(cause), steps.reward)
+    if (final := world.final_reward_head) is not None:
+        ending = final.loss(final(cause), steps.reward)
+        losses["reward"] = torch.lerp(losses["reward"], ending, steps.is_terminal.float())
     if (head := world.continuation_head) is not None:
         losses["continuation"] = head.loss(head(cause), steps.is_terminal, config.discount or 0)
     # The recurrence used only the posterior, so the prior takes all steps at once.
@@ -155,6 +160,8 @@ def loss_weights(model: ModelConfig, config: LearnerConfig, spaces: Spaces) -> d
     weights["cloning"] = 1.0  # Its weight comes with each window.
     if config.vector_limit and spaces.vector_size > config.vector_limit:
         weights["vector"] *= config.vector_limit / spaces.vector_size
+    if 0 < spaces.vector_size < config.vector_floor:
+        weights["vector"] *= config.vector_floor / spaces.vector_size
     if spaces.image_channels:
         weights["representation"] *= config.image_compression
     if model.image.objective != "reconstruction":

@@ -30,6 +30,11 @@ class Decoder(nn.Module):
                 self.vector.append(Linear(style, self.trunk.outputs, field.size))
             for field in spaces.observed("category"):
                 self.category.append(Linear(style, self.trunk.outputs, sum(field.classes)))
+        self.history = nn.ModuleList()
+        if self.trunk is not None and (spans := config.rssm.history):
+            self.history.append(
+                Linear(style, self.trunk.outputs, len(spans) * spaces.history_width)
+            )
         self.noise_limit = vector.noise_limit if spaces.vector_size else None
         if self.noise_limit:
             self.register_buffer(
@@ -44,7 +49,11 @@ class Decoder(nn.Module):
         predictions = {}
         if self.trunk is not None and ("vector" in kinds or "category" in kinds):
             hidden = self.trunk(state.features())
-            for key, maps in (("vector", self.vector), ("category", self.category)):
+            for key, maps in (
+                ("vector", self.vector),
+                ("category", self.category),
+                ("history", self.history),
+            ):
                 if len(maps) and key in kinds:
                     predictions[key] = torch.cat([linear(hidden) for linear in maps], -1).float()
         if self.image is not None and "image" in kinds:
@@ -52,12 +61,14 @@ class Decoder(nn.Module):
         return predictions
 
     def losses(self, state: State, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """[N] for `vector` and `category`, summed over their elements."""
+        """[N]: summed over the elements of `vector` and `category`, averaged over `history`'s."""
         losses = {}
         for key, prediction in self(state, tuple(targets)).items():
             if key == "category":
                 log_probs = [part.log_softmax(-1) for part in prediction.split(self.classes, -1)]
                 losses[key] = -(torch.cat(log_probs, -1) * targets[key]).sum(-1)
+            elif key == "history":
+                losses[key] = (prediction - targets[key]).square().sum(-1) / prediction.shape[-1]
             else:
                 errors = (prediction - targets[key]).square()
                 losses[key] = (errors * self.emphasis if self.noise_limit else errors).sum(-1)

@@ -1,6 +1,7 @@
 """The world model: observations become latent states, and states predict what comes next."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -74,9 +75,14 @@ class WorldModel(StateEstimator):
         inputs = self.rssm.sizes[0] if self.outcomes_from_h else self.rssm.feature_size
         self.decoder = Decoder(config, spaces, self.rssm.sizes)
         self.reward_head = make_head(config.layer, config.reward, inputs)
-        self.continuation_head = None
+        self.continuation_head = self.final_reward_head = None
         if config.continuation.enabled:
             self.continuation_head = ContinuationHead(config.layer, config.continuation, inputs)
+        if config.continuation.enabled and self.outcomes_from_h:
+            # Were a prize predicted apart from the ending that it comes with, the actor would
+            # linger where the one seems likelier than the other.
+            small = replace(config.reward, layers=1, width=config.continuation.width, tail=None)
+            self.final_reward_head = make_head(config.layer, small, inputs)
         self.register_buffer("reward_scale", torch.tensor([0.0, 1.0, 0.0, 0.0]))
 
     def cause(self, state: State) -> Tensor:
@@ -90,9 +96,15 @@ class WorldModel(StateEstimator):
     def reward(self, state: State) -> Tensor:
         """[N]: the reward for arriving at `state`, in the environment's units."""
         scale = RewardScale(*self.reward_scale)
-        return scale.centre + scale.unit * self.reward_head.mean(
-            self.reward_head(self.cause(state))
-        )
+        return scale.centre + scale.unit * self.scaled_reward(state, self.continuation(state, 1))
+
+    def scaled_reward(self, state: State, continuation: Tensor) -> Tensor:
+        """[N]: the same in the heads' unit, given the chance [N] that the episode goes on."""
+        cause = self.cause(state)
+        reward = self.reward_head.mean(self.reward_head(cause))
+        if (final := self.final_reward_head) is None:
+            return reward
+        return torch.lerp(final.mean(final(cause)), reward, continuation)
 
     def continuation(self, state: State, discount: float) -> Tensor:
         """[N]: the chance that the episode goes on, times the `discount` it was trained with."""

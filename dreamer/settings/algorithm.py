@@ -149,6 +149,7 @@ class ModelConfig:
 class LossWeights:
     vector: NonNegative = setting(6, "of the loss on reconstructing vector observations")
     category: NonNegative = setting(10, "of that on discrete ones")
+    history: NonNegative = setting(5, "of that on the moving averages of model.rssm.history")
     image: NonNegative = setting(3, "of that on images, with model.image.objective=reconstruction")
     thumbnail: NonNegative = setting(15, "of predicting it, with model.image.objective=thumbnail")
     motion: NonNegative = setting(10, "of predicting its change")
@@ -204,6 +205,7 @@ class LearnerConfig:
     scale_rewards: bool = setting(True, "centre rewards, and divide by their mean deviation")
     moments_rate: Fraction = setting(0.002, "how fast observations' and rewards' statistics follow")
     vector_limit: Count | None = setting(24, "a longer vector weighs only as this many values do")
+    vector_floor: Whole = setting(12, "and a shorter one as much as this many")
     image_compression: Positive = setting(4, "with images, the factor on weights.representation")
     free_nats: NonNegative = setting(1, "the KL below which it gives no gradient")
     floor_after_mean: bool = setting(False, "apply that floor to the batch's mean, not to each row")
@@ -235,6 +237,7 @@ class LearnerConfig:
     held_share: Fraction = setting(0.5, "of collected steps, the most that hold a random action")
     held_updates: Count = setting(500, "after which that share has halved")
     held_below: Positive = setting(8, "the spread of states' values above which none is held")
+    held_power: Positive = setting(100, "unless this power of the unrewarded share is near 1")
     scale_returns: bool = setting(True, "divide advantages by the running spread of returns")
     baseline_rate: Fraction = setting(0.2, "how fast the level of all values follows; 0 for none")
     slow_critic_rate: Fraction = setting(0.1, "how fast the slow critic follows; 0 for none")

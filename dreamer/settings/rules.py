@@ -132,6 +132,10 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             "model.continuation.includes_discount needs a number, as in learner.discount=0.99.",
         ),
         (
+            config.model.outcomes_from == "h" and config.model.continuation.includes_discount,
+            "model.continuation.includes_discount needs model.outcomes_from=state.",
+        ),
+        (
             learner.foresight_min > learner.foresight_max,
             "learner.foresight_min exceeds learner.foresight_max; raise the latter.",
         ),

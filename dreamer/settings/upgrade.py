@@ -77,6 +77,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.foresight_max": 500.0,
     "learner.replay_regret": None,
     "learner.optimiser.actor_spike": None,
+    "learner.held_power": 100.0,
+    "learner.vector_floor": 0,
     "learner.least_risk": 0.0,
     "model.outcomes_from": "state",
     "model.actor.longest_hold": 0,
