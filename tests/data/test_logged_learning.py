@@ -119,7 +119,7 @@ def test_offline_what_is_imagined_from_predictable_logs_counts_for_less(monkeypa
     plain = learner.objective(batch, noise).losses["actor"]
     batch |= {"cloning": batch["reward"].abs(), "guarded": torch.ones_like(batch["is_first"])}
     guarded = learner.objective(batch, noise)
-    trust = (guarded.losses["actor"] / plain).mean()
+    trust = (guarded.losses["actor"] / plain)[-1].mean()  # An earlier start is terminal, and has 0.
     torch.testing.assert_close(trust, guarded.metrics["actor/cloning_error"] / 1000)
 
 

@@ -126,7 +126,7 @@ def test_a_run_gives_its_replay_and_is_only_read(tmp_path):
         assert_counter_rows_are_whole({k: v[whole : start + 40] for k, v in rows.items()})
 
     with pytest.raises(DreamerError, match=r"from -1 to 1, but this run needs .* from -2 to 2"):
-        read(run, *PENDULUM)
+        read(run, *PENDULUM, "data.same_rewards=true")
     with pytest.raises(DreamerError, match=r"Set env\.action_repeat=1"):
         read(run, *toy("Counter"), "env.action_repeat=3")
     next(run.glob("replay/rows-*")).write_bytes(b"spoilt")

@@ -23,7 +23,7 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize(("recipe", "graphs"), [("fast", 12), ("v1", 10), ("v3", 11)])
+@pytest.mark.parametrize(("recipe", "graphs"), [("fast", 13), ("v1", 11), ("v3", 12)])
 def test_each_stage_is_one_graph_that_is_traced_once(recipe, graphs):
     eager, compiled = (
         awaken(make_learner(f"recipe={recipe}", spaces=MIXED_SPACES)) for _ in range(2)

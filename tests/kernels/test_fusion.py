@@ -2,12 +2,14 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from dreamer.kernels.fusion.assembly import Assembly
 from dreamer.kernels.fusion.build import kernels
 from dreamer.kernels.fusion.functions import FusedFunction, FusedRecurrence
 from dreamer.kernels.fusion.optimiser import FusedStep
@@ -197,20 +199,18 @@ def test_a_recurrence_carries_values_forward_and_gradients_back(steps, rows, thr
     ],
 )
 def test_what_has_no_kernel_runs_in_torch(function):
-    weight, calls = nn.Parameter(torch.randn(3, 3)), []
-
-    def plain(x):
-        calls.append(len(x))
-        return function(x, weight)
-
-    x = torch.randn(5, 3, requires_grad=True)
-    assert torch.equal(FusedFunction(plain, [weight], 1)(x), function(x, weight))
-    assert calls == [1, 5]
+    weight, x = nn.Parameter(torch.randn(3, 3)), torch.randn(5, 3, requires_grad=True)
+    with mock.patch.object(Assembly, "run") as run:
+        fused = FusedFunction(lambda x: function(x, weight), [weight], 1)(x)
+    assert torch.equal(fused, function(x, weight))
+    run.assert_not_called()
 
 
 @pytest.mark.parametrize("rule", ["adam", "laprop", "muon"])
 def test_the_optimisers_step(rule):
-    config = OptimiserConfig(rule, 1e-2, 1e-2, 1e-2, epsilon=1e-8, clip=20, warmup=2)
+    config = OptimiserConfig(
+        rule, 1e-2, 1e-2, 1e-2, epsilon=1e-8, clip=20, actor_spike=None, warmup=2
+    )
     shapes = [(1,), (17, 33), (70, 19), (256, 45), (16, 2, 2, 5), (3, 7000), (129, 129)]
     twins = []
     for _ in range(2):
@@ -230,7 +230,7 @@ def test_the_optimisers_step(rule):
 
 @pytest.mark.parametrize("shape", [(33, 47), (256, 45), (129, 129), (96, 160)])
 def test_muon_takes_nearly_the_same_step_in_bfloat16(shape):
-    config = OptimiserConfig("muon", 1, 1, 1, epsilon=1e-8, clip=20, warmup=0)
+    config = OptimiserConfig("muon", 1, 1, 1, epsilon=1e-8, clip=20, actor_spike=None, warmup=0)
     plain, fused = (Optimiser([nn.Parameter(torch.zeros(shape))], config, 1) for _ in range(2))
     torch.manual_seed(0)
     # As in real gradients, one direction has most of the norm.

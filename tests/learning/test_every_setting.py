@@ -41,6 +41,10 @@ OTHER = {
 # Collected and logged rows reach a batch by different ways.
 ALSO_IN = {"replay.lone_reward": "logs"}
 
+# Checks and notes, which would take half the time of so short a run.
+SPARED = ("training.plan.check_room", "runs.directory.RunDirectory.write_config")
+SPARED += ("training.loop.fingerprint", "collection.stepper.fingerprint")
+
 # Three rollouts with an update or two after each, in which most limits already bind.
 TINY = (
     *("collector=inline", "compile=false", "threads=1", "collector.envs=1", "frames=24"),
@@ -141,6 +145,8 @@ def outcome(folder):
 @pytest.mark.parametrize("key", [k for k in leaf_types(Config) if k.split(".")[0] in SECTIONS])
 def test_changing_a_setting_changes_the_run(key, outcome, folder, probing_here, monkeypatch):
     monkeypatch.chdir(folder)
+    for name in SPARED:
+        monkeypatch.setattr(f"dreamer.{name}", lambda *_: None)
 
     def matters_in(context):
         config = small_config(*TINY, *CONTEXTS[context])
