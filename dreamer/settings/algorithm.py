@@ -34,7 +34,7 @@ def per_size(*values: float) -> str:
     return f"${{per_size:{','.join(map(str, values))}}}"
 
 
-def when(key: str, then: float, otherwise: float) -> str:
+def when(key: str, then: float | str, otherwise: float | str) -> str:
     """A default that depends on whether another setting is true, or not 0."""
     return f"${{when:${{{key}}},{then},{otherwise}}}"
 
@@ -135,7 +135,8 @@ class ModelConfig:
     vector: VectorConfig = section()
     image: ImageConfig = section()
     outcomes_from: Literal["h", "state"] = setting(
-        "h", "what predicts rewards and endings; h has not seen the chance that they hold"
+        when("model.continuation.includes_discount", "state", "h"),
+        "what predicts rewards and endings; h has not seen the chance that they hold",
     )
     reward: HeadConfig = section()
     continuation: ContinuationConfig = section()

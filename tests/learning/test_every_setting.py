@@ -67,7 +67,7 @@ CONTEXTS = {
         *("env.image_size=64", "model.image.objective=agreement", "model.rssm.classes=3"),
         *("model.rssm.latent=categorical", "learner.discount=0.9", "learner.entropy_target=5"),
         *("learner.log_alpha_max=0.001", "learner.weights.replay_value=0"),
-        "learner.rewards.disagreement=0",
+        *("learner.rewards.disagreement=0", "model.outcomes_from=state"),
     ),
     "other limits": (
         *(*toy("Mixed"), "learner.foresight=0.01", "learner.held_below=1e-6"),

@@ -78,7 +78,7 @@ def test_a_task_counts_as_unrewarded_until_it_shows_otherwise():
 def test_actions_are_held_while_values_are_flat_or_rewards_are_rare(
     spread, unrewarded, batches, share
 ):
-    settings = ("held_share=0.4", "held_below=10", "held_updates=100", "rewards.fading_power=2")
+    settings = ("held_share=0.4", "held_below=10", "held_updates=100", "held_power=2")
     config = small_config(*(f"learner.{each}" for each in settings)).learner
     assert held_share(config, *torch.tensor([spread, unrewarded, batches])) == pytest.approx(share)
 
@@ -152,6 +152,8 @@ def test_cloning_rests_the_tuned_entropy_the_fading_bonus_and_held_actions():
 
 def test_a_default_gives_way_to_a_setting_that_rules_it_out():
     assert small_config("model.ensemble.members=0").learner.rewards.disagreement == 0
+    discounted = ("model.continuation.includes_discount=true", "learner.discount=0.9")
+    assert small_config(*discounted).model.outcomes_from == "state"
     assert small_config("learner.value_includes_arrival=true").learner.weights.replay_value == 0
 
 

@@ -28,14 +28,14 @@ from dreamer.spaces import Field, Spaces
 from dreamer.system.devices import Placement
 from dreamer.training.run_settings import load_config
 
-WEIGHTS = {"vector": 6, "category": 10, "image": 3, "reward": 10, "continuation": 10}
+WEIGHTS = {"vector": 6, "category": 10, "history": 5, "image": 3, "reward": 10, "continuation": 10}
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1, "gates": 0.03}
 WEIGHTS |= {"replay_value": 0.5, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
-VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 24, 4, 1, 0.03
+VECTOR_FLOOR, VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 12, 24, 4, 1, 0.03
 MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02, 0.1, 0.2, 0.01
 SPANS, GATE_GAIN, NOISE_LIMIT, WHITE = (8, 64), 10, 1, 0.2
 BINS, REACH, BASE_RATE_GAIN = 32, 11, 20
-UNIT = {"world.reward_head": 1, "critic": 0.2, "slow_critic": 0.2}
+UNIT = {"world.reward_head": 1, "world.final_reward_head": 1, "critic": 0.2, "slow_critic": 0.2}
 TAIL = {"world.reward_head": 2}
 LEAST_UNIT, LEAST_UNIT_WITH_ENDINGS = 1e-5, 1e-2
 FORESIGHT, FORESIGHT_MIN, FORESIGHT_MAX, LEAST_RISK = 2, 100, 500, 3e-4
@@ -43,10 +43,11 @@ LAMBDA, REPLAY_LAMBDA, REGRET, IMAGINATION_NOISE = 0.95, 0.7, 1, 1
 CLIP, SPIKE = 20, 3
 ENTROPY, ENTROPY_TARGET, CHOICE_ENTROPY, ALPHA_RATE, ACTOR_MIN_STD = 0.005, -1.2, 0.4, 0.01, 0.1
 BONUS, FADING_POWER = 0.3, 6
-HELD_SHARE, HELD_UPDATES, HELD_BELOW, HELD_POWER = 0.5, 500, 8, 6
+HELD_SHARE, HELD_UPDATES, HELD_BELOW, HELD_POWER = 0.5, 500, 8, 100
 
 THUMBNAIL_MOMENTS = "world.encoder.thumbnails.moments"
 HISTORY_MOMENTS = "world.encoder.history.moments"
+REWARD_HEADS = ("world.final_reward_head", "world.reward_head")
 GRID = torch.linspace(-REACH, REACH, BINS, dtype=torch.float64)
 # What each optimiser moves.
 PARTS = {"model": ("world", "terms")}
@@ -130,10 +131,14 @@ class Networks:
             parts.append(self.mlp("world.encoder.image.7", x.flatten(1), 1))
         return torch.cat(parts, -1)
 
-    def reconstruction(self, state, targets):
+    def reconstruction(self, state, targets, history):
         hidden = self.mlp("world.decoder.trunk", state, 2)
         error = self.linear("world.decoder.vector.0", hidden) - targets["vector"]
         losses = {"vector": error.square() @ self.w["world.decoder.emphasis"]}
+        past = squashed(history, self.w[HISTORY_MOMENTS])
+        losses["history"] = (
+            (self.linear("world.decoder.history.0", hidden) - past).square().mean(-1)
+        )
         if "category" in targets:
             sizes, logits = (
                 self.spaces.category_classes,
@@ -191,7 +196,7 @@ class Networks:
     def chances(self, name, x):
         """[..., BINS]: the network's, or with a tail their geometric blend with a base rate."""
         prior = (-2 * GRID.abs()).exp()
-        mixed = prior * self.head(name, x, 2).exp()
+        mixed = prior * self.head(name, x, 1 if "final" in name else 2).exp()
         if name in TAIL:
             base = prior * (BASE_RATE_GAIN * self.w[f"{name}.base_rate"]).exp()
             trust = self.w[f"{name}.trust"]
@@ -294,16 +299,17 @@ def observe(net, batch, noise, task):
             D.Normal(d.loc.detach(), d.scale.detach()) for d in (prior, posterior)
         )
         goes_on = D.Bernoulli(logits=net.head("world.continuation_head", h, 1)[:, 0])
+        final, usual = (net.surprise(name, h, task.reward[:, t]) for name in REWARD_HEADS)
         losses = {
             "gates": net.gates().sum().expand(len(h)),
-            "reward": net.surprise("world.reward_head", h, task.reward[:, t]),
+            "reward": torch.where(row["is_terminal"], final, usual),
             "continuation": -goes_on.log_prob((~row["is_terminal"]).double()),
             "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=FREE_NATS),
             "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=FREE_NATS),
         }
         errors = net.guesses(h.detach()) - posterior.loc.detach()
         losses["ensemble"] = keep[:, 0] * errors.square().sum((0, -1))
-        steps.append(net.reconstruction(state, targets) | losses)
+        steps.append(net.reconstruction(state, targets, row["history"]) | losses)
         kls.append(D.kl_divergence(posterior, prior).sum(-1))
         states.append(state)
     losses = {key: torch.stack([step[key] for step in steps]) for key in steps[0]}
@@ -339,8 +345,8 @@ def imagine(net, starts, alive, noise, task):
     statistics = {"terms.ensemble.mean_disagreement": usual}
     sparseness = (2 * (1 - task.unrewarded).sqrt()).clamp(0.1, 1)
     bonus = BONUS * task.unrewarded**FADING_POWER / sparseness * (spread / usual - 1)
-    reward = net.mean("world.reward_head", h) + bonus
     lives = (net.head("world.continuation_head", h, 1)[..., 0].sigmoid() + LEAST_RISK).clamp(max=1)
+    reward = towards(*(net.mean(name, h) for name in REWARD_HEADS), lives) + bonus
     returns = [None] * horizon + [value[horizon]]
     for i in reversed(range(horizon)):
         future = (1 - LAMBDA) * value[i + 1] + LAMBDA * returns[i + 1]
@@ -448,7 +454,8 @@ class Expected:
         }
         size, by_window = batch["h"].shape[-1], states.transpose(0, 1)
         self.latents = {"h": by_window[..., :size], "z": by_window[..., size:]}
-        weights = WEIGHTS | {"vector": WEIGHTS["vector"] * min(1, VECTOR_LIMIT / vectors.shape[1])}
+        counted = min(max(vectors.shape[1], VECTOR_FLOOR), VECTOR_LIMIT)
+        weights = WEIGHTS | {"vector": WEIGHTS["vector"] * counted / vectors.shape[1]}
         if "image" in batch:
             weights["representation"] *= IMAGE_COMPRESSION
         if net.has_thumbnails:

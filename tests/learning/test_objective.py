@@ -30,7 +30,8 @@ def test_each_loss_moves_only_its_own_parts(recipe):
     losses = learner.objective(random_batch(learner), learner.noise(0)).losses
     assert parts_reached(learner, losses["actor"]) == {"actor"}
     assert parts_reached(learner, losses["critic"]) == {"critic"}
-    assert parts_reached(learner, losses["reward"]) == {"reward_head", "rssm", "encoder"}
+    heads = {"reward_head", *["final_reward_head"] * (recipe == "fast")}
+    assert parts_reached(learner, losses["reward"]) == {*heads, "rssm", "encoder"}
     if recipe == "v3":
         assert parts_reached(learner, losses["replay_value"]) == {"critic", "rssm", "encoder"}
 

@@ -40,7 +40,7 @@ def test_equal_rewards_do_not_count_so_the_first_that_differs_sets_the_unit():
 @pytest.mark.parametrize("centre", [0, 3, -40])
 def test_centring_takes_the_same_from_the_return_of_every_policy(centre):
     """Three policies earn 1, 6 and -2 a step, and survive it always, half the time, and never."""
-    learner, steps, unit = make_learner("learner.least_risk=0"), 200, 2
+    learner, steps, unit = make_learner(), 200, 2
     paid, survives = torch.tensor([1.0, 6, -2]), torch.tensor([1, 0.5, 0]).expand(steps, 3)
     scale = RewardScale(*torch.tensor([centre, unit, 9.0, 1]))
     heads = Predictions(((paid - centre) / unit).expand(steps, 3), survives, *[None] * 4)
