@@ -32,7 +32,8 @@ def test_scores_makes_a_table_and_a_plot_and_skips_finished_runs(tmp_path):
     assert (tmp_path / "curves.png").exists()
 
 
-def test_the_summary_drops_the_outer_quarters_and_resamples_within_tasks():
+def test_the_summary_drops_the_outer_quarters_and_resamples_within_tasks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     summary = runpy.run_path(str(ROOT / "benchmarks/scores.py"))["summary"]
     # Whichever seeds are drawn, the middle half is the two middle tasks.
     scores = np.array([[0, 0], [10, 10], [20, 40], [1000, 1000]])

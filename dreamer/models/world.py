@@ -83,7 +83,7 @@ class WorldModel(StateEstimator):
             # linger where the one seems likelier than the other.
             small = replace(config.reward, layers=1, width=config.continuation.width, tail=None)
             self.final_reward_head = make_head(config.layer, small, inputs)
-        self.register_buffer("reward_scale", torch.tensor([0.0, 1.0, 0.0, 0.0]))
+        self.register_buffer("reward_scale", (torch.arange(4) == 1).float())  # A unit of 1.
 
     def cause(self, state: State) -> Tensor:
         """[N, ...]: what the reward and continuation heads read."""
