@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dreamer.models.user_parts import evaluating
-from dreamer.models.world import StateEstimator
+from dreamer.models.world import Belief, StateEstimator
 from dreamer.records import OBSERVATION_KEYS
 
 PIECES = 256  # Side by side.
@@ -29,7 +29,7 @@ def fill_latents(world: StateEstimator, rows: Mapping[str, Tensor]) -> None:
             device = state.h.device
             for step in range(lengths[group[0]]):
                 at = torch.from_numpy(starts[group[lengths[group] > step]] + step)
-                state = state._make(part[: len(at)] for part in state)
+                state = Belief(*(part[: len(at)] for part in state))
                 state = world.observe(
                     state,
                     rows["action"][at - 1].to(device),

@@ -172,8 +172,8 @@ class Objective:
                 squared, surprise, ~window.is_last, agent.actor.continuous, agent.actor.classes
             )
             balance = (returns.mean() + offset).abs() / scale
-            held, errors = imitation.imitation_losses(fit, batch, losses["actor"], balance)
-            losses, metrics = losses | held, metrics | errors
+            cloned, errors = imitation.imitation_losses(fit, batch, losses["actor"], balance)
+            losses, metrics = losses | cloned, metrics | errors
 
         means = {name: loss.mean() for name, loss in losses.items()}
         total = torch.stack([agent.loss_weights[name] * x for name, x in means.items()]).sum()
