@@ -250,14 +250,14 @@ def noise_statistics(net, batch):
 class Task:
     """What the trained rows add to the knowledge of rewards and episodes. It is used at once."""
 
-    def __init__(self, w, batch):
+    def __init__(self, w, batch, discount):
         first, terminal = batch["is_first"][:, 1:], batch["is_terminal"][:, 1:]
         earned = batch["reward"][:, 1:][~first]
         rate = max(1 / (w["batches"].item() + 1), MOMENTS_RATE)
         starts = towards(w["start_share"], first.double().mean(), rate)
         endings = towards(w["terminal_share"], terminal.double().mean(), rate)
         foreseen = FORESIGHT * min(1, endings / starts) / starts
-        self.discount = 1 - 1 / foreseen.clamp(FORESIGHT_MIN, FORESIGHT_MAX)
+        self.discount = discount or 1 - 1 / foreseen.clamp(FORESIGHT_MIN, FORESIGHT_MAX)
 
         pays_for_living = endings > 0 and earned.min() > 0
         ties = 0 if pays_for_living else (earned == earned.min()).double().mean()
@@ -372,7 +372,6 @@ def imagine(net, starts, alive, noise, task):
         "actor/saturation": (torch.stack([d[0] for d in decisions]).abs() > 0.99).double().mean(),
         "critic/imagined_return": seen.mean(),
         "critic/return_scale": scale,
-        "critic/discount": task.discount,
         "actor/held_share": statistics["actor.held_share"],
     }
     losses = {"actor": actor.view(starts.shape[:2]), "critic": critic.view(starts.shape[:2])}
@@ -434,7 +433,10 @@ class Expected:
         net = Networks(w, learner.spaces)
 
         # Observations are standardised by the old moments, and rewards by the new ones.
-        vectors, task = batch["vector"][:, 1:].flatten(0, 1), Task(w, batch)
+        vectors, task = (
+            batch["vector"][:, 1:].flatten(0, 1),
+            Task(w, batch, learner.config.discount),
+        )
         world, self.kl, states = observe(net, batch, noise, task)
         if net.has_thumbnails:
             world |= thumbnail_losses(net, batch, states)
@@ -465,6 +467,8 @@ class Expected:
         terms = {name: weights[name] * loss.mean() for name, loss in self.losses.items()}
         self.metrics = metrics | {"loss/total": sum(terms.values()), "model/kl": self.kl.mean()}
         self.metrics |= {f"loss/{name}": loss.mean() for name, loss in self.losses.items()}
+        if learner.config.discount is None:
+            self.metrics["critic/discount"] = task.discount
         # Each optimiser follows its own losses alone, but two share the replayed values.
         terms["critic"] = terms["critic"] + terms["replay_value"]
         terms["model"], self.gradients = sum(terms[name] for name in world), {}
@@ -497,7 +501,10 @@ LONG_VECTOR = Field(("vector",), "vector", (60,), "float32")
 RECONSTRUCTING = ("model.image.network=patch", "model.image.objective=reconstruction")
 CASES = {
     "default": (STATE_SPACES, ()),
-    "discrete": (Spaces((VECTOR,), (CHOICE,)), (*SMALL_MODEL, "learner.length=5")),
+    "discrete": (
+        Spaces((VECTOR,), (CHOICE,)),
+        (*SMALL_MODEL, "learner.length=5", "learner.discount=0.8"),
+    ),
     "mixed": (MIXED_SPACES, (*SMALL_MODEL, "model.image.channels=5")),
     "patches": (MIXED_SPACES, (*SMALL_MODEL, "model.image.channels=5", *RECONSTRUCTING)),
     "long vector": (Spaces((LONG_VECTOR,), (TORQUES,)), (*SMALL_MODEL, "learner.length=5")),
@@ -525,6 +532,7 @@ def make_batch(learner, seed):
     batch["reward"] = 5 * batch["reward"] + 2
     batch["is_first"][1, 1] = True  # The stored context must then go unused.
     batch["is_last"][2, 2] = batch["is_first"][2, 3] = True  # A time limit is not terminal.
+    batch["is_last"][3, 3] = batch["is_first"][3, 4] = True  # Rollouts start from every other row.
     return batch
 
 
@@ -546,13 +554,18 @@ def age(learner):
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
 
 
-@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("late", [False, True, "endless"])
 def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
     if late:
         age(learner)
     batch, noise = make_batch(learner, 0), learner.noise(0)
+    if late == "endless":  # Living is then worth nothing, and a least reward above 0 is an offset.
+        learner.agent.terminal_share.zero_()
+        learner.agent.world.reward_scale[3] = batch["is_terminal"][:] = 0
+        learner.agent.baseline.fill_(20)
+        batch["reward"].clamp_(min=1)
     expected = Expected(learner, batch, noise)
-    if late:  # None of these is at a limit.
+    if late is True and learner.config.discount is None:  # None of these is at a limit.
         assert expected.metrics["critic/return_scale"] > 1
         assert FORESIGHT_MIN < 1 / (1 - expected.metrics["critic/discount"]) < FORESIGHT_MAX
     outcome = learner.backward(batch, noise)

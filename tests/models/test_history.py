@@ -36,6 +36,15 @@ def test_each_span_averages_the_squashed_vector_the_category_and_the_last_action
     assert second[0].tolist() == pytest.approx([-2, 0.5, 0.5, -0.5, 1, 0.75, 0.25, -0.25])
 
 
+def test_a_new_encoder_reads_the_present_and_not_yet_the_past():
+    encoder = make_learner().agent.world.encoder
+    seen = {"vector": torch.randn(2, 5), "history": torch.randn(2, 16)}
+    assert torch.equal(encoder(seen), encoder(seen | {"history": -seen["history"]}))
+    assert not torch.equal(encoder(seen), encoder(seen | {"vector": -seen["vector"]}))
+    assert (encoder.gates()[:5] == 0.5).all()
+    assert (encoder.gates()[5:] < 0.25).all()
+
+
 def test_images_alone_have_none():
     world = make_learner(spaces=Spaces((IMAGE,), (CHOICE,))).agent.world
     assert world.initial(2).history.shape == (2, 0)
