@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from dreamer.errors import DreamerError, suggest
 from dreamer.settings.declaration import leaf_types
-from dreamer.settings.upgrade import REMOVED_SETTINGS, RENAMED_SETTINGS
+from dreamer.settings.upgrade import REMOVED_SETTINGS
 
 T = TypeVar("T")
 
@@ -41,8 +41,6 @@ def parse(kind: type[T], data: Any, key: str = "") -> T:
 
 
 def unknown_key(key: str, known: Iterable[str], otherwise: str = "") -> DreamerError:
-    if key in RENAMED_SETTINGS:
-        return DreamerError(f"{key} is now called {RENAMED_SETTINGS[key]}.")
     if key in REMOVED_SETTINGS:
         return DreamerError(f"{key} is no longer a setting; drop it. {REMOVED_SETTINGS[key]}")
     return DreamerError(f"Unknown key '{key}'. {suggest(key, known, otherwise)}")

@@ -95,8 +95,6 @@ ADDED_SETTINGS: dict[str, Any] = {
 }
 # Each with what to tell someone who still gives it.
 REMOVED_SETTINGS = {"learner.rollout": "It had no effect."}
-# The old key, and today's. The other tables use today's. An old one must never be used again.
-RENAMED_SETTINGS: dict[str, str] = {}
 # Like `ADDED_SETTINGS`, for the rest of a checkpoint's manifest.
 ADDED_STATE: dict[str, Any] = {
     "spaces.action_tuples": [],
@@ -136,11 +134,8 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
         for name, part in stored.items()
     }
     config = parts.get("config")
-    for old, new in RENAMED_SETTINGS.items():
-        for value in _take(config, old):
-            _supply(config, new, value)
     for key in REMOVED_SETTINGS:
-        _take(config, key)
+        _drop(config, key)
     with suppress(LookupError, TypeError):
         if config and not config["learner"]["scale_rewards"]:  # Then no reward was held back.
             _supply(config, "replay.lone_reward", None)
@@ -174,12 +169,12 @@ def _supply(section: Any, key: str, value: Any) -> None:
             section.setdefault(name, copy.deepcopy(value))
 
 
-def _take(section: Any, key: str) -> list[Any]:
-    """Removes the value at `key`, which may be a whole section, and returns it if there is one."""
+def _drop(section: Any, key: str) -> None:
     name, _, rest = key.partition(".")
-    if not isinstance(section, dict) or name not in section:
-        return []
-    return _take(section[name], rest) if rest else [section.pop(name)]
+    if isinstance(section, dict) and rest:
+        _drop(section.get(name), rest)
+    elif isinstance(section, dict):
+        section.pop(name, None)
 
 
 def _tensors(stored: Mapping[str, Any]) -> dict[str, Any]:

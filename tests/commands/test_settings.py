@@ -19,7 +19,7 @@ from dreamer.settings.config import Config
 from dreamer.settings.declaration import leaf_types
 from dreamer.settings.schema import parse
 from dreamer.settings.stored import stored_yaml
-from dreamer.settings.upgrade import RENAMED_SETTINGS, upgrade
+from dreamer.settings.upgrade import upgrade
 from dreamer.system.devices import choose_device
 from dreamer.training.run_settings import load_config, settle
 
@@ -273,16 +273,13 @@ def test_what_a_users_file_lacks_has_todays_default(tmp_path):
     assert settle(alone.compose_one()) == default
 
 
-def test_stored_settings_follow_what_was_added_removed_and_renamed(monkeypatch):
+def test_stored_settings_follow_what_was_added_and_removed():
     today = dataclasses.asdict(load_config())
     stored = copy.deepcopy(today)
-    stored["learner"] |= {"rollout": "scan", "gamma": 0.5}
-    del stored["learner"]["discount"], stored["learner"]["weights"]["reward"]
-    monkeypatch.setitem(RENAMED_SETTINGS, "learner.gamma", "learner.discount")
-    today["learner"]["discount"], today["learner"]["weights"]["reward"] = 0.5, 0
+    stored["learner"] |= {"rollout": "scan"}
+    del stored["learner"]["weights"]["reward"]
+    today["learner"]["weights"]["reward"] = 0
     assert upgrade({"config": stored})["config"] == today
-    with pytest.raises(DreamerError, match=r"learner\.gamma is now called learner\.discount"):
-        load_config(["learner.gamma=0.5"])
     del today["learner"]["horizon"]  # With no row, it must not take today's default.
     with pytest.raises(DreamerError, match=r"learner\.horizon is missing"):
         parse(Config, upgrade({"config": today})["config"])
