@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dreamer.api.run import Run
     from dreamer.api.world import load_world_model
 
+__version__ = "0.2.0"
 __all__ = ["DreamerError", "Policy", "Run", "fit", "load_policy", "load_world_model"]
 
 # Imported at first use, because helper processes start faster without torch.

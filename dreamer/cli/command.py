@@ -13,6 +13,7 @@ from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
+from dreamer import __version__
 from dreamer.cli.help import settings_help
 from dreamer.errors import DreamerError, explain
 from dreamer.settings.composition import CONFIGS, Composer, resolve
@@ -45,6 +46,7 @@ def make_parser(name: str, description: str | None, kind: type) -> argparse.Argu
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument("--version", action="version", version=f"dreamer {__version__}")
     return parser
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 import pickle
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,17 @@ def _lean_step(physics: Any) -> Callable[..., None]:
     return step
 
 
+def require_suite() -> None:
+    """The fix leaves out labmaze, which lacks wheels for new Pythons, and the suite never uses."""
+    if not find_spec("dm_control"):
+        raise DreamerError(
+            "dm_control is not installed. Run pip install mujoco dm-tree lxml scipy && "
+            "pip install --no-deps dm_control; or name another task, as in env=gym env.id=Name-v0."
+        )
+
+
 def load_task(config: EnvConfig, seed: int, video: bool) -> Any:
+    require_suite()
     # quadruped-escape uploads its terrain to a GL context.
     select_backend(needed=video or config.obs != "state" or config.name == "quadruped-escape")
     from dm_control import suite

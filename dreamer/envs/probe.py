@@ -12,6 +12,7 @@ import numpy as np
 
 from dreamer.envs.codec import Codec, SpaceError, WithMask, leaf
 from dreamer.envs.contrast import beyond_scale, reread
+from dreamer.envs.dmc import require_suite
 from dreamer.envs.lifetime import close_all, closed_after, dismiss, dismissible, seed_generators
 from dreamer.envs.mistakes import describe
 from dreamer.envs.opening import make_environment
@@ -48,9 +49,11 @@ def probe_environment(
 ) -> Probe:
     """With `hands_off`, no action is sent, and only one instance is opened."""
     renderer = None
-    if config.suite == "dmc" and config.obs != "state":
-        select_backend(needed=True)  # Once, for all processes.
-        renderer = str(find_renderer())
+    if config.suite == "dmc":
+        require_suite()  # Without MuJoCo, the search for a renderer would blame OpenGL.
+        if config.obs != "state":
+            select_backend(needed=True)  # Once, for all processes.
+            renderer = str(find_renderer())
     child = Child(f"{__name__}:_report", config, attempts, hands_off, keyboard=True)
     try:
         result = child.receive(timeout)

@@ -17,14 +17,13 @@ from dreamer.envs.codec import as_array
 from dreamer.errors import DreamerError
 
 PROBE_TIMEOUT = 60
+# Without dm_control, which Gymnasium's MuJoCo tasks do not need.
 PROBE = """
-from dm_control import mujoco
+import mujoco
 from OpenGL import GL
-physics = mujoco.Physics.from_xml_string("<mujoco/>")
-physics.render(8, 8)
-with physics.contexts.gl.make_current() as context:
-    print(context.call(GL.glGetString, GL.GL_RENDERER).decode())
-physics.free()
+with mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>"), 8, 8) as renderer:
+    renderer.render()
+    print(GL.glGetString(GL.GL_RENDERER).decode())
 """
 # Set beside MUJOCO_GL when the choice was ours, so that it is not mistaken for the user's.
 OUR_CHOICE = "DREAMER_RENDERER"
