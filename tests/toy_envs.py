@@ -217,7 +217,25 @@ class Mixed(gym.Env):
         return seen
 
 
-for kind in (Counter, Zoo, Match, Odd, Slider, Mixed):
+class Guarded(Counter):
+    """A safety layer lets through no action above 0.25, and says so in a reused array."""
+
+    def __init__(self, report=None, **options):
+        super().__init__(**options)
+        self.report, self.done = report, np.zeros(1, np.float32)
+
+    def step(self, action):
+        self.done[:] = np.minimum(action, 0.25)
+        info = {"executed_action": self.report or self.done} if action[0] > 0.25 else {}
+        observation, *rest, _ = super().step(self.done)
+        return observation.copy(), *rest, info
+
+
+def guarded_batch(mode):
+    return gym.vector.SyncVectorEnv([Guarded] * 4, autoreset_mode=mode)
+
+
+for kind in (Counter, Zoo, Match, Odd, Slider, Mixed, Guarded):
     gym.register(f"{kind.__name__}-v0", kind)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -100,6 +101,12 @@ class Acting:
             if actor.config.longest_hold:
                 self._action = self._holding(self._action, mask)
         return self._action
+
+    @torch.inference_mode()
+    def overrule(self, index: int, action: np.ndarray) -> None:
+        """The belief of environment `index` goes on from `action` [A], and not from its own."""
+        self._action = self._action.clone()
+        self._action[index] = torch.from_numpy(action)
 
     def _likeliest(self, features: Tensor, mask: Tensor | None) -> Tensor:
         actor = self.controller.actor

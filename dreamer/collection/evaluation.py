@@ -13,6 +13,7 @@ import torch
 from dreamer.collection.acting import Acting
 from dreamer.collection.stepper import FLOAT32_MAX, Episode
 from dreamer.envs.codec import Codec, pick
+from dreamer.envs.executed import for_agent
 from dreamer.envs.info import numbers_in
 from dreamer.envs.lifetime import (
     close_all,
@@ -93,6 +94,8 @@ def _play(
             if not action[index].isfinite().all():
                 raise FloatingPointError("The policy's output is not finite.")
             transition = env.step(pick(actions, index))
+            if transition.executed is not None:
+                acting.overrule(index, for_agent(transition.executed, codec.spaces))
             totals[index] += float(transition.reward)
             lengths[index] += 1
             if not abs(float(transition.reward)) <= FLOAT32_MAX:  # As training holds it.

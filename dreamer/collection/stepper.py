@@ -12,6 +12,7 @@ import torch
 from dreamer.collection.acting import Acting, Behaviour
 from dreamer.envs.codec import Codec, leaf, pick
 from dreamer.envs.contrast import beyond_scale
+from dreamer.envs.executed import for_agent
 from dreamer.envs.info import numbers_in
 from dreamer.envs.isolated import Crashed, Isolated
 from dreamer.envs.lifetime import close_all, seed_generators
@@ -57,6 +58,8 @@ class Summary:
     faults: list[str] = field(default_factory=list)  # One line for each episode that was cut.
     seconds: dict[str, float] = field(default_factory=dict)
     kept: np.ndarray | None = None  # bool [steps, envs]: the rows in use, if not all are.
+    # By environment: the action [A] that was executed, for its last row in the previous slot.
+    executed: dict[int, np.ndarray] = field(default_factory=dict)
     backlog: int = 0  # Rollouts that a real-time worker holds after this one.
     fingerprint: Fingerprint | None = None  # Of the policy, with a worker's first rollout.
 
@@ -93,6 +96,7 @@ class Stepper:
         self._watched = [Picture(field) for field in spaces.observed("image")]
         self._actions: Any = None
         self._previous: Rows = {}  # The observations that `_actions` answer.
+        self._taken: np.ndarray | None = None  # Their rows' `action`, while the slot is ours.
         self._evaluated: int | None = None  # The version under evaluation.
         self._timers, self._trace = Timers(), trace
         self._opened: list[Environment] = []
@@ -121,6 +125,7 @@ class Stepper:
         self._fill(numpy_views(slot), behaviour, summary)
         # The slot is the trainer's from here on.
         self._previous = {key: column.copy() for key, column in self._previous.items()}
+        self._taken = None
         summary.seconds = self._timers.take() | {"collecting": time.perf_counter() - start}
         return summary
 
@@ -178,7 +183,7 @@ class Stepper:
 
     def _record(self, index: int, rows: Rows, transition: Transition, summary: Summary) -> None:
         instance = self.instances[index]
-        observation, reward, is_last, is_terminal, frames, info = transition
+        observation, reward, is_last, is_terminal, frames, info, executed = transition
         if not abs(reward) <= FLOAT32_MAX:
             raise FloatingPointError(f"The reward is {reward}.")
         if is_last:
@@ -189,6 +194,10 @@ class Stepper:
             self._codec.write(observation, rows, index)
             if self._watched and instance.length % WATCHED_EVERY == 0:
                 self._watch(observation)
+        if executed is not None:
+            action = for_agent(executed, self._codec.spaces)
+            self.acting.overrule(index, action)
+            (summary.executed if self._taken is None else self._taken)[index] = action
         rows["reward"][index], rows["is_first"][index] = reward, False
         rows["is_last"][index], rows["is_terminal"][index] = is_last, is_terminal
         summary.steps += 1
@@ -240,7 +249,7 @@ class Stepper:
             rows["is_last"][index], rows["h"][index], rows["z"][index] = True, 0, 0
             self._cut(self.instances[index], summary, "The policy's output is not finite.")
         rows["action"][rows["is_last"]] = 0
-        self._actions = self._codec.actions(rows["action"])
+        self._actions, self._taken = self._codec.actions(rows["action"]), rows["action"]
 
     def _abandon(self, instance: Instance) -> None:
         instance.running = False

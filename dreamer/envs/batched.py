@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, utils
 
 from dreamer.envs.codec import Codec, WithMask, as_array, leaf, pick
+from dreamer.envs.executed import KEY, executed_in
 from dreamer.envs.gym import SEEDS, checked_reset, checked_step, find_method, frame_rate, rendered
 from dreamer.envs.gym_spaces import names_beside, read_spaces
 from dreamer.envs.info import info_of_copy
@@ -99,15 +100,17 @@ class Batched:
             starts = self._split(*checked_reset(self._env, options={"reset_mask": ended}))
 
         def transition(i: int) -> Transition:
-            # Only an ending reads it, and evaluation, which may cut the first copy's episode.
-            own = info_of_copy(info or {}, i) if ended[i] or i == 0 else {}
+            # Needed at an ending, for an override, and by evaluation, which may cut the first copy.
+            own = info_of_copy(info or {}, i) if ended[i] or i == 0 or KEY in (info or {}) else {}
+            own = own.get("final_info", own)
             return Transition(
                 arrived[i],
                 float(rewards[i]),
                 is_last=bool(ended[i]),
                 is_terminal=bool(terminated[i]),
                 frames=self.frameskip,
-                info=own.get("final_info", own),
+                info=own,
+                executed=executed_in(own, self.spaces),
             )
 
         return [

@@ -9,6 +9,7 @@ import numpy as np
 
 from dreamer.envs import mistakes
 from dreamer.envs.codec import WithMask, as_array
+from dreamer.envs.executed import executed_in, over_repeat
 from dreamer.envs.gym_spaces import names_beside, read_spaces
 from dreamer.envs.making import no_arguments
 from dreamer.envs.protocol import Transition
@@ -51,16 +52,20 @@ class Gymnasium:
         return self._observe(*self._reset(seed))
 
     def step(self, action: Any) -> Transition:
-        total, frames = 0.0, 0
+        total, frames, reported = 0.0, 0, []
         while True:
             started = self._clock()
             observation, reward, terminated, truncated, info = checked_step(self._env, action)
             reward, terminated, truncated = self._numbers(reward, terminated, truncated)
             self.frameskip, is_last = max(1, self._clock() - started), bool(terminated or truncated)
             total, frames = total + reward, frames + self.frameskip
+            reported.append(executed_in(info, self.spaces))
             if frames >= self._config.action_repeat or is_last:
                 observation = self._observe(observation, None if is_last else info or {})
-                return Transition(observation, total, is_last, bool(terminated), frames, info)
+                executed = over_repeat(reported, action, self.spaces)
+                return Transition(
+                    observation, total, is_last, bool(terminated), frames, info, executed
+                )
             del observation  # Or a `Deferred` one would have to be drawn.
 
     def render(self) -> np.ndarray:

@@ -17,6 +17,7 @@ class Transition(NamedTuple):
     is_terminal: bool
     frames: int
     info: Mapping[str, Any] | None = None  # Of the last frame.
+    executed: Any = None  # The action that was really carried out, if `info` reported one.
 
 
 class Environment(Protocol):

@@ -46,6 +46,11 @@ class ReplayBuffer:
         self.sampler.queue_new_windows()
         self._note_rewards(positions)
 
+    def correct_last_action(self, stream: int, action: np.ndarray) -> None:
+        """Gives the newest row of `stream` the `action` [A] that was really executed."""
+        index = RowIndex(np.array([stream]), self.storage.cursor[[stream]] - 1)
+        self[index] = {"action": torch.tensor(action[None])}
+
     def sample(self, batch_size: int) -> tuple[TensorDict, RowIndex]:
         """Rows [batch_size, window], and where they came from."""
         index = self.sampler.draw(batch_size)

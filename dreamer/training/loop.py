@@ -84,6 +84,8 @@ class Loop:
             if summary.fingerprint and summary.version in self._first_policy:
                 self._first_policy[summary.version].check_copy(summary.fingerprint)
             with timers("storing"):
+                for index, action in summary.executed.items():
+                    self.replay.correct_last_action(first_stream + index, action)
                 self.replay.append(first_stream, rows, summary.kept)
             stored.append(summary)
             for name, seconds in summary.seconds.items():
