@@ -1,14 +1,18 @@
-"""Step an environment for a few seconds, and report what training would make of it."""
+"""Try an environment for a few seconds, or read logs, and report what training would make of it."""
 
 import dataclasses
 import logging
 import statistics
 
 from dreamer.cli.command import make_parser, read_arguments, run_command
-from dreamer.envs.probe import describe_instances, describe_task, probe_environment
+from dreamer.data.loading import open_source, read_source
+from dreamer.data.summary import describe_rows
+from dreamer.envs.probe import Probe, describe_instances, describe_task, probe_environment
 from dreamer.envs.survey import Extent, Survey, survey_environment
 from dreamer.loggers.console import print_summary
 from dreamer.settings.config import Config
+from dreamer.settings.overrides import split_override
+from dreamer.training.logged_data import without_environment
 from dreamer.training.run_settings import load_config
 
 log = logging.getLogger("dreamer.check")
@@ -18,7 +22,23 @@ def main() -> None:
     parser = make_parser("check", __doc__, Config)
     parser.add_argument("-cd", "--config-dir", action="append", default=[], help="as for train")
     arguments = read_arguments(parser)
-    config = load_config(arguments.overrides, arguments.config_dir)
+    typed = arguments.overrides
+    if "data.path" in (split_override(override)[0] for override in typed):
+        typed = [*typed, "frames=0", "data.updates=0"]  # Then there is no task unless one is named.
+    config = load_config(typed, arguments.config_dir)
+    source = open_source(config) if config.data.path else None
+    if source and config.env.suite == "none":
+        config, probe = without_environment(config, source)
+        print_summary(probe.spaces, {"logs": config.data.path})
+    else:
+        probe = _check_environment(config)
+    if source:
+        rows = read_source(source, config, probe.spaces, time_limit=probe.time_limit)
+        _print(describe_rows(rows, probe.spaces))
+        rows.check_trainable(config.learner.window)
+
+
+def _check_environment(config: Config) -> Probe:
     env, limit = config.env, config.collector.handshake_timeout
     if config.collector.realtime:
         log.info("This sends random actions to the device.")
@@ -31,10 +51,15 @@ def main() -> None:
     }
     print_summary(probe.spaces, facts)
     survey = survey_environment(env, probe.spaces, config.seed, limit)
-    for name, text in _findings(survey):
-        print(f"{name:<12}{text}", flush=True)
+    _print(_findings(survey))
     for warning in (*probe.warnings, *_warnings(survey)):
         log.warning("%s", warning)
+    return probe
+
+
+def _print(findings: list[tuple[str, str]]) -> None:
+    for name, text in findings:
+        print(f"{name:<12}{text}", flush=True)
 
 
 def _findings(survey: Survey) -> list[tuple[str, str]]:

@@ -18,13 +18,20 @@ def write_rows(episodes: Episodes, spaces: Spaces, rows: Arrays) -> None:
     rows["is_first"][ends - episodes.lengths - 1] = rows["is_last"][ends - 1] = True
     rows["is_terminal"][ends - 1] = episodes.terminal
     for field in spaces.included:
-        _write_observation(episodes, field, rows[field.kind][..., spaces.columns(field)])
+        key, out = key_of("observations", field.path), rows[field.kind][..., spaces.columns(field)]
+        if key in episodes.cameras:
+            _write_camera(episodes, key, field, out)
+        else:
+            lone = len(spaces.included) == 1 and "observations" in episodes.arrays
+            _write_observation(episodes, "observations" if lone else key, field, out)
     acting = ~rows["is_last"]
     actions = {field.path: _checked_actions(episodes, field) for field in spaces.actions}
     rows["action"][acting] = agent_actions(spaces, actions)
-    rewards = _values(episodes, "rewards", ()).astype(np.float64)
-    _require(episodes, "rewards", rewards, abs(rewards) <= FLOAT32_MAX, "Rewards must be finite.")
-    rows["reward"][~rows["is_first"]] = rewards
+    if "rewards" in episodes.arrays:
+        rewards = _values(episodes, "rewards", ()).astype(np.float64)
+        finite = abs(rewards) <= FLOAT32_MAX
+        _require(episodes, "rewards", rewards, finite, "Rewards must be finite.")
+        rows["reward"][~rows["is_first"]] = rewards
     # Without a mask, a row allows nothing, and so teaches nothing about what is legal.
     if spaces.mask_keys:
         parts = [
@@ -36,8 +43,21 @@ def write_rows(episodes: Episodes, spaces: Spaces, rows: Arrays) -> None:
         rows["mask"][acting] = _values(episodes, "action_masks", rows["mask"].shape[1:]) == 1
 
 
-def _write_observation(episodes: Episodes, field: Field, out: np.ndarray) -> None:
-    key = key_of("observations", field.path)
+def _write_camera(episodes: Episodes, key: str, field: Field, out: np.ndarray) -> None:
+    picture = Picture(field) if (field.kind, field.dtype) == ("image", "uint8") else None
+    for row, frame in enumerate(episodes.cameras[key].frames()):
+        if picture is None or frame.shape != field.shape:
+            raise Misfit(
+                f"{episodes.quoted(key)} has pictures of uint8{list(frame.shape)}, and needs a "
+                f"{field.kind} of {field.dtype}{list(field.shape)}. Give the environment that it "
+                f"comes from, or set env.exclude=[{field.name()}]."
+            )
+        out[row] = picture.encode(frame)
+    if episodes.unseen[0]:
+        out[-1] = out[-2]
+
+
+def _write_observation(episodes: Episodes, key: str, field: Field, out: np.ndarray) -> None:
     values = _values(episodes, key, field.shape)
     if field.kind == "category":
         out[:] = _class_indices(episodes, key, values, field)
@@ -88,7 +108,8 @@ def _class_indices(episodes: Episodes, key: str, values: np.ndarray, field: Fiel
 def _values(episodes: Episodes, key: str, shape: tuple[int, ...]) -> np.ndarray:
     """[steps, *shape], with no NaN. Axes of length 1 may have been added or left out."""
     if key not in episodes.arrays:
-        found = ", ".join(map(episodes.quoted, keys_under(key.partition(".")[0], episodes.arrays)))
+        keys = keys_under(key.partition(".")[0], (*episodes.arrays, *episodes.cameras))
+        found = ", ".join(map(episodes.quoted, keys))
         raise Misfit(
             f"'{key}' is missing; found {found}. Save an array for each key of the space, or "
             "give the environment that the episodes come from."

@@ -1,7 +1,11 @@
-"""Named arrays, as people and other tools save them, sorted into whole episodes."""
+"""What every reader of logs yields, and the names of its arrays."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +25,7 @@ NAMES = {
 }
 ROLES = {name: role for role, others in NAMES.items() for name in (role, *others)}
 NESTED = ("observations", "next_observations", "actions")
+FLAGS = ("terminations", "truncations", "dones")
 
 Arrays = dict[str, np.ndarray]
 
@@ -29,19 +34,72 @@ class Misfit(DreamerError):
     """Its message names a key and a fix. Whoever knows the file puts that in front."""
 
 
+class NoEpisodes(Misfit):
+    """The file is not a log at all, and may be skipped if others are."""
+
+
+class Camera(NamedTuple):
+    """Pictures that are decoded one by one, as an episode's may not fit in memory."""
+
+    shape: tuple[int, ...]  # [H, W, 3], of uint8.
+    frames: Callable[[], Iterator[np.ndarray]]  # One for each observation that was logged.
+
+
+class Endings(NamedTuple):
+    """bool [N] each: what became of the episode at a step."""
+
+    last: np.ndarray
+    terminal: np.ndarray
+    unsure: np.ndarray  # It was `done`, which a time limit is too.
+
+
 @dataclass(frozen=True)
 class Episodes:
-    """E episodes of N steps in all, back to back. An array's key is ours, as in `standard_key`."""
+    """E episodes of N steps in all, back to back. An array's key is ours, as in `standard_key`.
 
-    arrays: Arrays  # Observations are [N + E, ...]; actions, rewards and masks [N, ...].
+    Action t follows observation t, and earns reward t.
+    """
+
+    arrays: Arrays  # Observations are [N + E, ...]; actions, masks and any rewards [N, ...].
     lengths: np.ndarray  # [E]
     terminal: np.ndarray  # bool [E]
-    unsure: np.ndarray  # bool [E]: it was `done`, which a time limit is too.
-    action_repeat: int | None
+    unsure: np.ndarray  # bool [E], as in `Endings`.
+    unseen: np.ndarray  # bool [E]: the final observation is only a copy of the one before.
     spelling: dict[str, str]  # Each key as it was saved.
+    action_repeat: int | None = None
+    assumed: bool = False  # Nothing stated the alignment, so the values have to confirm it.
+    often_rescaled: bool = False  # The tool that writes this layout keeps actions in [-1, 1].
+    cameras: dict[str, Camera] = field(default_factory=dict)  # Observations of a single episode.
+    unread: tuple[str, ...] = ()  # The keys that were left out, as `env.exclude` names them.
+    columns: tuple[str, ...] = ()  # Of a table: the observed ones, then the actions'.
+    period: float | None = None  # Of a table: the time from row to row.
+    note: str = ""  # What else the reader understood, for people.
+
+    @property
+    def rows(self) -> int:
+        return int(self.lengths.sum()) + len(self.lengths)
 
     def quoted(self, key: str) -> str:
         return f"'{self.spelling.get(key, key)}'"
+
+
+Named = Iterator[tuple[str, Episodes]]  # Each with where it comes from.
+
+
+class Log(NamedTuple):
+    """A file or a dataset, of which only the index has been read."""
+
+    steps: int  # At most.
+    working_bytes: int  # Of the largest part that is read at once.
+    load: Callable[[], Named]
+
+
+@contextmanager
+def blaming(origin: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except Misfit as misfit:
+        raise DreamerError(f"{origin}: {misfit}") from None
 
 
 def standard_key(saved: str) -> str | None:
@@ -61,125 +119,37 @@ def keys_under(role: str, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key.partition(".")[0] == role]
 
 
-def split_episodes(saved: Mapping[str, np.ndarray]) -> Episodes:
-    """`saved` has one episode, several back to back, or several stacked along a first axis."""
-    spelling = _spelling(saved)
-    arrays = {key: saved[name] for key, name in spelling.items()}
-    for key, array in arrays.items():
-        if array.dtype.kind not in "fiub":
-            raise Misfit(f"'{spelling[key]}' holds {array.dtype.name} values. Save numbers.")
-    repeat = _action_repeat(arrays.pop("action_repeat", None))
-    arrays, period = _unstacked({k: np.atleast_1d(v) for k, v in arrays.items()}, spelling)
-    steps = _count_steps(arrays, spelling)
-    terminated, truncated, done = (
-        _flags(arrays.pop(key), spelling[key]) if key in arrays else np.zeros(steps, bool)
-        for key in ("terminations", "truncations", "dones")
+def by_numbers(name: str) -> list[str | int]:
+    """Sorts demo_2 before demo_10."""
+    return [int(text) if i % 2 else text for i, text in enumerate(re.split(r"(\d+)", name))]
+
+
+def from_rows(
+    rows: Arrays,
+    endings: Endings,
+    spelling: dict[str, str],
+    after: bool = False,
+    acted: np.ndarray | None = None,
+) -> Episodes:
+    """From N rows, each with an observation and an action.
+
+    If a row's observation came `after` its action, an episode's first action has no start, and is
+    dropped. Otherwise its last has no outcome, and is `unseen`, unless that row has not `acted`.
+    """
+    ends = np.flatnonzero(endings.last)
+    sizes = np.diff(ends, prepend=-1)
+    starts = ends + 1 - sizes
+    acted = np.ones(len(endings.last), bool) if acted is None or after else acted
+    acted[starts] &= not after
+    lengths = np.add.reduceat(acted.astype(int), starts)
+    unseen, kept = lengths == sizes, lengths > 0
+    copies = np.repeat(kept, sizes).astype(int)
+    copies[ends[unseen]] = 2
+    arrays = {
+        key: np.repeat(array, copies, 0) if key.startswith("observations") else array[acted]
+        for key, array in rows.items()
+    }
+    ends = ends[kept]
+    return Episodes(
+        arrays, lengths[kept], endings.terminal[ends], endings.unsure[ends], unseen[kept], spelling
     )
-    unsure = done & spelling.keys().isdisjoint({"terminations", "truncations"})
-    terminal = terminated if "terminations" in spelling else done & ~truncated
-    last = terminated | truncated | done
-    last[(period or steps) - 1 :: period or steps] = True
-    observed = keys_under("observations", arrays)
-    if keys_under("next_observations", arrays) and len(arrays[observed[0]]) == steps:
-        last = _join_next_observations(arrays, last, spelling)
-    ends = np.flatnonzero(last)
-    for key in observed:
-        _check_observation_count(spelling[key], len(arrays[key]), steps, len(ends))
-    lengths = np.diff(ends, prepend=-1)
-    return Episodes(arrays, lengths, terminal[ends], unsure[ends], repeat, spelling)
-
-
-def _spelling(saved: Iterable[str]) -> dict[str, str]:
-    spelling: dict[str, str] = {}
-    for name in saved:
-        if (key := standard_key(name)) and spelling.setdefault(key, name) != name:
-            raise Misfit(f"'{spelling[key]}' and '{name}' both mean {key}. Keep one.")
-    ending = "dones" if "dones" in spelling else "terminations"
-    for role in ("observations", "actions", "rewards", ending):
-        if not keys_under(role, spelling):
-            zeros = ", as zeros if no episode ends before its time" * (role == ending)
-            raise Misfit(f"'{role}' is missing; found {', '.join(saved)}. Save it too{zeros}.")
-    return spelling
-
-
-def _action_repeat(stated: np.ndarray | None) -> int | None:
-    if stated is None:
-        return None
-    values = np.unique(stated)
-    if len(values) != 1 or not 1 <= values[0] < np.inf or values[0] % 1:
-        raise Misfit(f"'action_repeat' is {stated.tolist()!s:.40}. Save one whole number from 1.")
-    return int(values[0])
-
-
-def _unstacked(arrays: Arrays, spelling: dict[str, str]) -> tuple[Arrays, int | None]:
-    """Arrays [E, T, ...] as [E * T, ...], and T. Others stay as they are."""
-    shape = arrays["rewards"].shape
-    if shape[1:] in ((), (1,)):
-        return arrays, None
-    flags = arrays["dones" if "dones" in arrays else "terminations"]
-    if flags.shape[:2] != shape[:2] or shape[2:] not in ((), (1,)):
-        raise Misfit(
-            f"'{spelling['rewards']}' has shape {list(shape)}. Save one number for each step."
-        )
-    for key, array in arrays.items():
-        if array.shape[:2] not in (shape[:2], (shape[0], shape[1] + 1)):
-            raise Misfit(
-                f"'{spelling[key]}' has shape {list(array.shape)}, and '{spelling['rewards']}' "
-                f"{list(shape)}. Stack episodes along the first axis, with time as the second."
-            )
-    return {key: array.reshape(-1, *array.shape[2:]) for key, array in arrays.items()}, shape[1]
-
-
-def _count_steps(arrays: Arrays, spelling: dict[str, str]) -> int:
-    first = keys_under("actions", arrays)[0]
-    if not (steps := len(arrays[first])):
-        raise Misfit(f"'{spelling[first]}' is empty. Remove an episode that has no step.")
-    for key, array in arrays.items():
-        if len(array) != steps and not key.startswith("observations"):
-            raise Misfit(
-                f"'{spelling[key]}' has {len(array):,} entries, and '{spelling[first]}' "
-                f"{steps:,}. Save one for each action."
-            )
-    return steps
-
-
-def _flags(array: np.ndarray, name: str) -> np.ndarray:
-    if array.size != len(array):
-        raise Misfit(f"'{name}' has shape {list(array.shape)}. Save one flag for each step.")
-    array = array.ravel()
-    if (odd := np.flatnonzero((array != 0) & (array != 1))).size:
-        raise Misfit(f"'{name}' is {array[odd[0]]} at index {odd[0]}. Save flags as 0 and 1.")
-    return array == 1
-
-
-def _join_next_observations(
-    arrays: Arrays, last: np.ndarray, spelling: dict[str, str]
-) -> np.ndarray:
-    """Give each episode its final observation. A jump ends one too, so `last` is returned anew."""
-    following, jumps = {}, np.zeros_like(last)
-    for key in keys_under("observations", arrays):
-        now, then = arrays[key], arrays.pop(f"next_{key}", None)
-        if then is None or then.shape != now.shape:
-            raise Misfit(f"'next_{key}' must have the shape of '{spelling[key]}'. Save it so.")
-        following[key] = then
-        same = np.isclose(then[:-1], now[1:], equal_nan=True)
-        jumps[:-1] |= ~same.all(axis=tuple(range(1, same.ndim)))
-    if (jumps & ~last).mean() > 0.5:
-        raise Misfit(
-            "'next_observations' seldom match the next step's 'observations'. Save the steps of "
-            "each episode together and in order, not shuffled."
-        )
-    ends = np.flatnonzero(last | jumps)
-    for key, then in following.items():
-        arrays[key] = np.insert(arrays[key], ends + 1, then[ends], axis=0)
-    return last | jumps
-
-
-def _check_observation_count(name: str, found: int, steps: int, episodes: int) -> None:
-    if found != steps + episodes:
-        several = f" in {episodes:,} episodes, by the flags" * (episodes > 1)
-        raise Misfit(
-            f"'{name}' has {found:,} entries for {steps:,} actions{several}, and needs "
-            f"{steps + episodes:,}. Save each episode's observation from the reset and the one "
-            "after every action, the last included; or add 'next_observations'."
-        )

@@ -1,7 +1,7 @@
 """Spaces from the values in episodes, for when no environment states them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,19 +34,31 @@ class Extent:
                 self.integer_type = False
 
 
-def infer_spaces(parts: Iterable[Episodes], config: EnvConfig) -> Spaces:
-    extents: dict[str, Extent] = {}
+def infer_spaces(parts: Iterable[Episodes], config: EnvConfig) -> tuple[Spaces, int | None]:
+    """With the first action repeat that is stated."""
+    extents, repeat, unread = dict[str, Extent](), None, set[str]()
     for part in parts:
-        extents = extents or {
-            key: Extent(values.shape[1:], *np.full((values[0].size, 2), [np.inf, -np.inf]).T)
-            for key, values in sorted(part.arrays.items())
-        }
-        for key in extents.keys() & part.arrays.keys():
-            extents[key].add(part.arrays[key])
+        repeat, unread = repeat or part.action_repeat, unread | {*part.unread}
+        for key, values in part.arrays.items():
+            if key not in extents:
+                bounds = np.full((values[0].size, 2), [np.inf, -np.inf]).T
+                extents[key] = Extent(values.shape[1:], *bounds)
+            extents[key].add(values)
+        for key, camera in part.cameras.items():
+            extents.setdefault(key, Extent(camera.shape, np.zeros(1), np.full(1, 255.0)))
+    extents = dict(sorted(extents.items()))
     observed = [_observation(_path(k), extents[k]) for k in keys_under("observations", extents)]
+    left_out = [key.partition(".")[2] for key in unread]
+    exclude = [x for x in config.exclude if not any(routing.covers(x, key) for key in left_out)]
+    observed = [
+        f
+        for f in observed
+        if not any(routing.covers(x, f.name()) for x in {*config.exclude} - {*exclude})
+    ]
+    config = replace(config, exclude=exclude)
     actions = [_action(_path(k), extents[k], config) for k in keys_under("actions", extents)]
     tuples = {f.path[:i]: 0 for f in actions for i, at in enumerate(f.path) if isinstance(at, int)}
-    return Spaces(routing.route(observed, config), tuple(actions), tuple(tuples))
+    return Spaces(routing.route(observed, config), tuple(actions), tuple(tuples)), repeat
 
 
 def _path(key: str) -> KeyPath:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamer.data.episodes import Arrays, Episodes, key_of, split_episodes
-from dreamer.data.sources import blaming, read_episodes
+from dreamer.data.episodes import Arrays, Named, blaming, key_of
+from dreamer.data.named_arrays import split_episodes
+from dreamer.data.sources import read_episodes
 from dreamer.data.tasks import Task
 from dreamer.envs.gym_spaces import read_spaces
 from dreamer.errors import DreamerError, import_extra
@@ -29,6 +30,8 @@ def find_minari_data(path: Path) -> Path | None:
 
 
 class MinariDataset:
+    rewarded = True
+
     def __init__(self, folder: Path, env: EnvConfig) -> None:
         minari = import_extra("minari", "minari")
         self._folder, self._env, self.tasks = folder, env, list[Task]()
@@ -52,10 +55,13 @@ class MinariDataset:
         dataset = self._dataset
         return read_spaces(dataset.observation_space, dataset.action_space, self._env), self._repeat
 
+    def count_rows(self) -> int:
+        return self.steps + int(self._dataset.total_episodes)
+
     def read(self, spaces: Spaces, repeat: int, time_limit: int | None, rows: Arrays) -> int:
         return read_episodes(self._episodes(spaces), spaces, repeat, time_limit, rows)
 
-    def _episodes(self, spaces: Spaces) -> Iterator[tuple[str, Episodes]]:
+    def _episodes(self, spaces: Spaces) -> Named:
         unread = {key_of("observations", f.path) for f in {*spaces.observations} - {*spaces.needed}}
         with self._explained():
             for episode in self._dataset.iterate_episodes():

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dreamer.data.episode_files import SPACES, TASK
 from dreamer.data.episodes import key_of
+from dreamer.data.npz_files import SPACES, TASK
 from dreamer.data.tasks import task_of
 from dreamer.envs.codec import Codec, leaf
 from dreamer.envs.protocol import Environment, Transition
@@ -62,10 +62,13 @@ class Recorded:
 
     def step(self, action: Any) -> Transition:
         spaces = self._folder.spaces
-        self._add(self._leaves("actions", list(spaces.actions), action))
+        taken = self._leaves("actions", list(spaces.actions), action)
         if spaces.masked and not spaces.mask_keys:
             self._add({"action_masks": self._codec.legal(self._observation)})
         step = self._env.step(action)
+        if step.executed is not None:
+            taken = self._leaves("actions", list(spaces.actions), step.executed)
+        self._add(taken)
         self._observation = step.observation
         last = step.is_last or len(self._arrays.get("rewards", ())) + 1 == self._folder.max_steps
         ended = bool(step.is_last and step.is_terminal)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamer.data.episodes import Arrays, Misfit
-from dreamer.data.sources import blaming, check_repeat
+from dreamer.data.episodes import Arrays, Misfit, blaming
+from dreamer.data.sources import check_repeat
 from dreamer.data.tasks import task_of
 from dreamer.errors import DreamerError
 from dreamer.records import numpy_views
@@ -27,7 +27,11 @@ class RunReplay:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._checkpoint = checkpoint = load_newest(path, key="data.path")
-        self._entries = checkpoint.content.get("logged", [])[:1] + checkpoint.content["replay"]
+        logged = checkpoint.content.get("logged", [])[:1]
+        rewarded = [entry for entry in logged if entry["state"].get("rewarded", True)]
+        # Logs with no reward would pass for collected rows that earned none.
+        self.rewarded = rewarded == logged or not checkpoint.offline
+        self._entries = (rewarded if self.rewarded else logged) + checkpoint.content["replay"]
         self.steps = sum(int(stream_lengths(entry).sum()) for entry in self._entries)
         config = checkpoint.config
         # Whoever trained it has said that its logged rewards are those of its own task.
@@ -38,6 +42,9 @@ class RunReplay:
 
     def describe(self) -> tuple[Spaces, int | None]:
         return self._checkpoint.spaces, self._checkpoint.config.env.action_repeat
+
+    def count_rows(self) -> int:
+        return self.steps
 
     def read(self, spaces: Spaces, repeat: int, time_limit: int | None, rows: Arrays) -> int:
         theirs, count = self._checkpoint.config.env, 0

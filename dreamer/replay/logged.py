@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from tensordict import TensorDict
 
 from dreamer.errors import DreamerError
-from dreamer.records import Column, row_layout
-from dreamer.replay.budget import in_memory
+from dreamer.records import Column, block_bytes, row_layout
+from dreamer.replay.budget import in_memory, reserve_on_disk
 from dreamer.replay.buffer import ReplayBuffer, Segment
-from dreamer.replay.storage import RowIndex
+from dreamer.replay.storage import RowIndex, Storage
 from dreamer.settings.config import Config, DataConfig
 from dreamer.spaces import Spaces
 
@@ -26,9 +27,24 @@ CLONING_HALF_LIFE = 5_000  # Collected rows.
 class LoggedRows(ReplayBuffer):
     """Episodes back to back in one stream. Rows that are `held_out` are never trained on."""
 
-    def __init__(self, config: Config, spaces: Spaces, most_rows: int, rank: int = 0) -> None:
+    def __init__(
+        self,
+        config: Config,
+        spaces: Spaces,
+        most_rows: int,
+        rank: int = 0,
+        disk: Path | None = None,
+    ) -> None:
+        """With `disk`, the rows are mapped from a nameless file in that folder."""
         layout = row_layout(spaces, config.model.rssm) | {"held_out": Column((), torch.bool)}
-        super().__init__(in_memory(layout, (1, max(1, most_rows))), config.learner.window)
+        shape = (1, max(1, most_rows))
+        if disk:
+            storage = Storage(layout, *shape, reserve_on_disk(disk, block_bytes(layout, shape)))
+        else:
+            storage = in_memory(layout, shape)
+        super().__init__(storage, config.learner.window)
+        self.on_disk = bool(disk)
+        self.rewarded = True  # If not, `reward` is 0 for want of any.
         self.random = np.random.default_rng([config.seed, rank, 1])
         self.batches = 0  # Drawn so far.
         self.saved_as: dict[str, Any] | None = None  # Its journal entry, if it came whole from one.
@@ -37,10 +53,12 @@ class LoggedRows(ReplayBuffer):
         return super().state_dict() | {
             "random": self.random.bit_generator.state,
             "batches": self.batches,
+            "rewarded": self.rewarded,
         }
 
     def load_state_dict(self, state: dict[str, Any], segments: Iterator[Segment]) -> int:
         self.random.bit_generator.state, self.batches = state["random"], state["batches"]
+        self.rewarded = state.get("rewarded", True)
         return super().load_state_dict(state, segments)
 
     def adopt(self, count: int, hold_out: bool) -> None:
@@ -82,8 +100,9 @@ class LoggedRows(ReplayBuffer):
     def __str__(self) -> str:
         starts, held = self.episodes()[0], int(self.column("held_out").sum())
         mean = self.column("reward").sum(dtype=np.float64) / len(starts)
-        text = f"{len(self):,} rows in {len(starts):,} episodes, mean return {mean:.4g}"
-        return text + f", {held:,} rows held out" * bool(held)
+        text = f"{len(self):,} rows in {len(starts):,} episodes, "
+        text += f"mean return {mean:.4g}" if self.rewarded else "no reward"
+        return text + f", {held:,} rows held out" * bool(held) + ", on disk" * self.on_disk
 
 
 def windows_at(starts: np.ndarray, length: int) -> RowIndex:
@@ -109,14 +128,15 @@ class MixedReplay:
         self.logged, self._collected, self._config = logged, collected, config
         self._window = collected.sampler.length
         self._starts = logged.window_starts(self._window, held_out=False)
-        if collected.cap:
+        if collected.cap and logged.rewarded:
             collected.cap.add(logged.column("reward"), logged.column("is_first"))
 
     def sample(self, batch_size: int) -> tuple[TensorDict, RowIndex]:
         """Rows [batch_size, window], the logged ones first, and where they came from."""
         collected, count = self._collected, batch_size
         if online := bool(collected.sampler.windows_per_stream().any()):
-            count = math.ceil(self._config.share * batch_size)
+            # Beside real rewards, their zeros would say that what they show earns nothing.
+            count = math.ceil(self._config.share * batch_size) * self.logged.rewarded
         index = windows_at(self.logged.random.choice(self._starts, count), self._window)
         rows = self.logged.storage.read(index, tuple(collected.storage.columns))
         index = RowIndex(np.full_like(index.stream, LOGGED), index.serial)

@@ -93,12 +93,32 @@ class CollectorConfig:
 
 
 @dataclass(frozen=True)
+class ColumnsConfig:
+    observations: list[str] | None = setting(None, "of a table, with * for any text; null is obs*")
+    actions: list[str] | None = setting(None, "null is action*")
+    rewards: list[str] | None = setting(None, "null is reward, if there is one; [] is none")
+    time: list[str] | None = setting(None, "or [date,time]; null finds a usual name; [] is none")
+    episode: list[str] | None = setting(None, "what tells runs or machines apart; null is episode")
+    decimal: Literal["auto", "point", "comma"] = setting("auto", "the mark, if 1,234 is ambiguous")
+    dates: Literal["auto", "day_first", "month_first"] = setting("auto", "if 01/02 is ambiguous")
+
+    @property
+    def named(self) -> bool:
+        return bool(self.observations or self.actions)
+
+
+@dataclass(frozen=True)
 class DataConfig:
-    path: str | None = setting(None, "logged episodes: a folder of them, a run or a Minari dataset")
+    path: str | None = setting(None, "logs: a file, a folder of them, a dataset or a run")
     updates: Whole | None = setting(None, "on them alone, before any collection; null is 1,000")
     share: Fraction = setting(0.25, "of each batch, once there are collected rows")
     cloning: NonNegative = setting(0.02, "how strongly the actor is held to the logged actions")
     same_rewards: bool = setting(False, "its rewards are this task's, though env settings differ")
+    observed: Literal["auto", "before", "after"] = setting(
+        "auto", "whether a row's observation came before its action, where it has one of each"
+    )
+    unit_actions: bool | None = setting(None, "whether logged actions were rescaled to [-1, 1]")
+    columns: ColumnsConfig = section()
 
     @property
     def first_updates(self) -> int:

@@ -48,6 +48,10 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             not config.frames and not data.path,
             "frames must be at least 1, unless data.path gives logged episodes to learn from.",
         ),
+        (
+            data.unit_actions and env.suite == "none" and not span,
+            "data.unit_actions needs the true bounds; name the environment, or env.action_range.",
+        ),
         (data.updates and not data.path, "data.updates needs logged episodes; add data.path."),
         (
             not config.frames and data.updates is None,

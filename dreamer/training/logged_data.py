@@ -51,12 +51,14 @@ def load_logs(
     logs: Source | None,
     checkpoint: Checkpoint | None,
     rank: int,
+    run_dir: Path,
 ) -> LoggedRows | None:
     if config.data.path is None:
         return None
     rows = restore_rows(checkpoint, config, rank) if checkpoint and not logs else None
     if rows is None:
-        rows = read_source(logs or open_source(config), config, spaces, rank, probe.time_limit)
+        source = logs or open_source(config)
+        rows = read_source(source, config, spaces, rank, probe.time_limit, run_dir)
     else:
         log.info("The run keeps its own copy of the logged rows; data.path is not read again.")
     rows.check_trainable(config.learner.window)

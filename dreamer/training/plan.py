@@ -77,8 +77,9 @@ def make_plan(asked: Config, path: Path, placement: Placement, ranks: Ranks) -> 
         import_extra("tensorboard", "tensorboard")
     stored_rows = checkpoint.rows_per_stream if checkpoint else 0
     replay = plan_replay(config, spaces, ranks.count, stored_rows)
-    logged = load_logs(config, spaces, probe, logs, checkpoint, ranks.index)
-    disk = check_room(config, spaces, placement, replay, path, len(logged or ()))
+    logged = load_logs(config, spaces, probe, logs, checkpoint, ranks.index, path)
+    mapped = bool(logged and logged.on_disk)
+    disk = check_room(config, spaces, placement, replay, path, len(logged or ()), mapped)
     return Plan(
         asked=asked,
         config=config,

@@ -30,6 +30,7 @@ def check_room(
     plan: ReplayPlan,
     run_dir: Path,
     logged_rows: int = 0,
+    logged_on_disk: bool = False,
 ) -> str:
     """Refuse what is certain not to fit, and warn of what may not. Returns the disk it takes."""
     agent = Agent(config.model, config.learner, spaces, torch.device("meta"))
@@ -42,8 +43,8 @@ def check_room(
         ),
     }
     needs = _collection_needs(config, plan)
-    needs["data.path needs {}. Use a part of its episodes."] = block_bytes(
-        plan.layout, (logged_rows,)
+    needs["data.path needs {}. Set replay.storage=disk."] = block_bytes(
+        plan.layout, (0 if logged_on_disk else logged_rows,)
     )
     if placement.device.type == "cuda":
         _refuse_beyond(torch.cuda.mem_get_info(placement.device)[1], "The GPU has", learning)

@@ -5,13 +5,12 @@ import zipfile
 
 import numpy as np
 import pytest
-from logs import PENDULUM, columns, play, read, save
+from logs import OFFLINE, PENDULUM, columns, play, read, save
 from support import toy
 from toy_envs import assert_counter_rows_are_whole
 
 from dreamer.errors import DreamerError
 
-OFFLINE = ("frames=0", "data.updates=1")
 CARTPOLE = ("env=gym", "env.id=CartPole-v1", "env.kwargs.max_episode_steps=20")
 SWINGS = [play("Pendulum-v1", seed, max_episode_steps=12) for seed in range(3)]
 POLES = [play("CartPole-v1", seed, max_episode_steps=20) for seed in (0, 2, 3, 4, 5)]
@@ -131,7 +130,7 @@ REFUSED = {
     "N for N": (
         lambda e: e | {"observations": e["observations"][1:]},
         "'observations'",
-        "needs 13",
+        "data.observed=after",
     ),
     "autoreset": (spoilt("terminations", 1), "'observations'", "2 episodes"),
     "repeat": (lambda e: e | {"action_repeat": 4}, "'action_repeat'", "env.action_repeat=4"),
@@ -145,7 +144,6 @@ REFUSED = {
     "shape": (lambda e: e | {"observations": e["observations"][:, :2]}, "[13, 2]", "[13, 3]"),
     "two rewards": (lambda e: e | {"rewards": np.zeros((12, 2))}, "'rewards'", "one number"),
     "short": (lambda e: e | {"rewards": e["rewards"][1:]}, "'rewards' has 11", "each action"),
-    "time first": (lambda e: stacked(SWINGS, 1)[0], "'observations'", "first axis"),
     "missing": (lambda e: without(e, "rewards"), "'rewards' is missing"),
     "no flags": (lambda e: without(e, "terminations"), "'terminations' is missing"),
     "twice": (lambda e: e | {"obs": e["observations"]}, "'obs'", "Keep one"),

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from logs import PENDULUM, columns, play, save
+from logs import OFFLINE, PENDULUM, columns, play, read, save
 from support import (
     SMALL,
     SMALL_RUN,
@@ -20,8 +20,10 @@ from support import (
 
 import dreamer
 from dreamer import evaluate
+from dreamer.data import loading
 from dreamer.data.loading import restore_rows
 from dreamer.errors import DreamerError
+from dreamer.replay.logged import MixedReplay
 from dreamer.runs.checkpoints import load_newest
 from dreamer.system.signals import StopSignal
 from dreamer.training import launch, pretraining
@@ -169,3 +171,38 @@ def test_pictures_train_offline_with_no_environment(tmp_path):
     run = dreamer.fit(None, tmp_path / "run", settings=settings)
     assert {"loss/image", "loss/cloning", "data/held_out_error"} <= run.metrics()[0].keys()
     assert run.policy()(frames[0]) in (0, 1, 2)
+
+
+def test_logs_with_no_reward_are_left_out_once_real_rewards_come(tmp_path, monkeypatch):
+    episodes = [play("toy_envs:Counter-v0", seed) for seed in range(3)]
+    logs = save(
+        tmp_path / "logs", [{k: e[k] for k in ("observations", "actions")} for e in episodes]
+    )
+    drawn, sample = [], MixedReplay.sample
+
+    def noting(replay, size):
+        batch, index = sample(replay, size)
+        drawn.append(bool((batch["reward"] == batch["vector"][..., 1]).all()))
+        return batch, index
+
+    monkeypatch.setattr(MixedReplay, "sample", noting)
+    settings = (*PLAIN, *toy("Counter"), "env.instances=many", f"data.path={logs}")
+    train_here(run := tmp_path / "run", *settings, "data.updates=2", "frames=0")
+    assert not read(run, *OFFLINE)[0].rewarded
+    resume(run, "frames=120")
+    assert drawn[:2] == [False, False]
+    assert set(drawn[2:]) == {True}
+    rows = columns(run, *OFFLINE)
+    np.testing.assert_equal(rows["reward"], rows["vector"][:, 1])
+
+
+def test_logs_beyond_memory_are_mapped_and_train_alike(offline, tmp_path, monkeypatch, capsys):
+    in_memory, _, settings = offline
+    monkeypatch.setattr(loading, "MEMORY_SHARE", 1e-9)
+    monkeypatch.setattr("dreamer.replay.logged.in_memory", None)
+    train_here(run := tmp_path / "new" / "run", *settings, "data.updates=12")
+    assert "on disk" in capsys.readouterr().out
+    assert_identical(load_newest(run).tensors(), load_newest(in_memory).tensors())
+    mapped = logged_rows(run)
+    monkeypatch.undo()
+    np.testing.assert_equal(mapped, logged_rows(in_memory))

@@ -23,6 +23,8 @@ from dreamer.training import launch
 SECTIONS = ("model", "learner", "replay", "prefill", "train_ratio", "data")
 # These say where or whether a run goes on, and not what it learns.
 NEUTRAL = {"learner.cuda_graph", "learner.max_skips", "replay.storage", "data.same_rewards"}
+# These say how a file is read, and tests/data has a file for each.
+READING = ("data.columns.", "data.observed", "data.unit_actions")
 # Where no other value follows from the type, or a near one would take long to tell.
 OTHER = {
     "model.encoders": {"place": "own_parts:awkward_encoder"},
@@ -142,7 +144,10 @@ def outcome(folder):
     return outcome
 
 
-@pytest.mark.parametrize("key", [k for k in leaf_types(Config) if k.split(".")[0] in SECTIONS])
+@pytest.mark.parametrize(
+    "key",
+    [k for k in leaf_types(Config) if k.split(".")[0] in SECTIONS and not k.startswith(READING)],
+)
 def test_changing_a_setting_changes_the_run(key, outcome, folder, probing_here, monkeypatch):
     monkeypatch.chdir(folder)
     for name in SPARED:
