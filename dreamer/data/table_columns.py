@@ -45,6 +45,8 @@ def likeness(cells: list[str], config: ColumnsConfig) -> tuple[int, int]:
 
 
 def choose_columns(header: list[str], config: ColumnsConfig) -> Columns:
+    if not any(header):
+        raise NoEpisodes("it is empty. Export it again.")
     roles, listed = dict[str, list[int]](), f"{', '.join(filter(None, header)):.300}"
     for role in USUAL:
         for name in _given(config, role) or ():
@@ -52,14 +54,16 @@ def choose_columns(header: list[str], config: ColumnsConfig) -> Columns:
                 hint = suggest(name, map(plain, header), f"Its columns are: {listed}.")
                 raise Misfit(f"it has no column '{name}', which data.columns.{role} names. {hint}")
             roles.setdefault(role, []).extend(found)
-    taken = Columns(header, roles).used
-    free = ["" if index in taken else name for index, name in enumerate(header)]
     for role in USUAL:
+        # The time, or a reward, may be observed as well.
+        others = roles.keys() - ({"observations"} if role != "actions" else set())
+        taken = {index for other in others for index in roles[other]}
+        free = ["" if index in taken else name for index, name in enumerate(header)]
         if _given(config, role) is None and (found := _usual(role, free)):
             roles[role] = found
     if missing := [role for role in ("observations", "actions") if role not in roles]:
         raise (Misfit if config.named else NoEpisodes)(
-            f"its columns are: {listed or 'none'}. Say which to read, with "
+            f"its columns are: {listed}. Say which to read, with "
             f"{' and '.join(f'data.columns.{role}=[...]' for role in missing)}."
         )
     columns, names = Columns(header, roles), list(map(plain, header))

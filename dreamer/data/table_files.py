@@ -46,6 +46,8 @@ class CsvFile:
         self.columns = choose_columns(header, config)
         self.nbytes = file.stat().st_size
         below = [row for row, mark, n in rows if mark == self._delimiter and n > self._skipped]
+        if self.rows < HEADER_WITHIN and not any(map(any, below)):
+            raise NoEpisodes("it has a header, and no rows. Export it again.")
         samples = itertools.zip_longest(*below, fillvalue="")
         timed = [sum(bool(re.search(LOOKS_LIKE_TIME, x)) for x in each) for each in samples]
         _check_time(self.columns, [count > len(below) / 2 for count in timed], config)

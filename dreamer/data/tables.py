@@ -36,7 +36,9 @@ def _episodes(table: Table, columns: Columns, after: bool) -> Episodes:
         blank = np.isnan(values).all(0).ravel()
         if role not in FLAGS and blank.any():
             name = columns.names(role)[min(blank.argmax(), len(columns.roles[role]) - 1)]
-            raise Misfit(f"'{name}' has no value in any row. Leave it out of data.columns.{role}.")
+            fix = f"Leave it out of data.columns.{role}"
+            fix = fix if role in ("observations", "actions") else f"Set data.columns.{role}=[]"
+            raise Misfit(f"'{name}' has no value in any row. {fix}.")
     rows, follows, period = _in_order(table, spelling)
     for key in rows.keys() & {*FLAGS}:
         rows[key] = np.nan_to_num(rows[key])  # A flag is often written only where it is set.

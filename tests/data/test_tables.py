@@ -132,8 +132,6 @@ REFUSED = {
     "a misspelt column": (text(changed(1, 1, "levels")), "Did you mean 'levels'?"),
     "one name twice": (text(changed(1, 4, "Level")), "two columns named"),
     "an empty column": (text([HEADER] + [[*r[:2], "", *r[3:]] for r in BODY]), "'clock' has no"),
-    "no rows": (text([HEADER]), "no value in any row"),
-    "nothing": ("", "no column 'level'"),
     "a stray quote": (text(changed(9, 1, '"1')), "stray quote"),
     "UTF-16": (text(table()).encode("utf-16"), "UTF-8"),
 }
@@ -164,12 +162,21 @@ def test_tables_beside_other_files(tmp_path, caplog):
     assert_holds(write(tmp_path, "", "more.xlsx"), PLAYED[:1])
     assert "log.csv: its columns are: time, level, clock, valve, reward" in caplog.text
     assert "more.xlsx" in caplog.text
+    write(write(tmp_path, text([HEADER]), "idle.csv"), "", "failed.csv")
     assert_holds(tmp_path, PLAYED[:1] + SHORTENED, *NAMED)
+    assert "idle.csv: it has a header, and no rows" in caplog.text
+    assert "failed.csv: it is empty" in caplog.text
     write(tmp_path, text([HEADER, *BODY[::2]]), "slow.csv")
     with pytest.raises(DreamerError, match=r"slow\.csv has a step every 120, and .* every 60"):
         read(tmp_path, *OFFLINE, *NAMED)
     write(tmp_path, text([row[::-1] for row in table()]), "slow.csv")
     assert_holds(tmp_path, PLAYED[:1] + 2 * SHORTENED, *NAMED)
+
+
+def test_a_time_that_is_observed_still_shows_the_gaps(tmp_path):
+    write(tmp_path, "time,action\n" + "".join(f"{t},{t % 2}\n" for t in (0, 1, 2, 7, 8, 9)))
+    rows = read(tmp_path, *OFFLINE, "data.columns.observations=time")[0]
+    assert rows.column("vector")[rows.column("is_first"), 0].tolist() == [0, 7]
 
 
 def test_a_pattern_that_gives_two_files_other_orders(tmp_path):
