@@ -5,14 +5,11 @@ import logging
 import statistics
 
 from dreamer.cli.command import make_parser, read_arguments, run_command
-from dreamer.data.loading import open_source, read_source
-from dreamer.data.summary import describe_rows
 from dreamer.envs.probe import Probe, describe_instances, describe_task, probe_environment
 from dreamer.envs.survey import Extent, Survey, survey_environment
 from dreamer.loggers.console import print_summary
 from dreamer.settings.config import Config
 from dreamer.settings.overrides import split_override
-from dreamer.training.logged_data import without_environment
 from dreamer.training.run_settings import load_config
 
 log = logging.getLogger("dreamer.check")
@@ -26,16 +23,24 @@ def main() -> None:
     if "data.path" in (split_override(override)[0] for override in typed):
         typed = [*typed, "frames=0", "data.updates=0"]  # Then there is no task unless one is named.
     config = load_config(typed, arguments.config_dir)
-    source = open_source(config) if config.data.path else None
-    if source and config.env.suite == "none":
+    (_check_logs if config.data.path else _check_environment)(config)
+
+
+def _check_logs(config: Config) -> None:
+    # Only here, as they take seconds to import.
+    from dreamer.data.loading import open_source, read_source
+    from dreamer.data.summary import describe_rows
+    from dreamer.training.logged_data import without_environment
+
+    source = open_source(config)
+    if config.env.suite == "none":
         config, probe = without_environment(config, source)
         print_summary(probe.spaces, {"logs": config.data.path})
     else:
         probe = _check_environment(config)
-    if source:
-        rows = read_source(source, config, probe.spaces, time_limit=probe.time_limit)
-        _print(describe_rows(rows, probe.spaces))
-        rows.check_trainable(config.learner.window)
+    rows = read_source(source, config, probe.spaces, time_limit=probe.time_limit)
+    _print(describe_rows(rows, probe.spaces))
+    rows.check_trainable(config.learner.window)
 
 
 def _check_environment(config: Config) -> Probe:

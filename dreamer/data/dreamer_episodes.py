@@ -28,7 +28,7 @@ def observed_names(names: list[str]) -> list[str]:
 
 
 def is_dreamer_episode(saved: Mapping[str, np.ndarray]) -> bool:
-    if not {"is_first", "discount"} & saved.keys() or np.ndim(saved.get("action")) < 1:
+    if not {"is_first", "discount"} & saved.keys() or np.ndim(saved.get("action", 0)) < 1:
         return False
     keys = {key: name for name in saved if (key := standard_key(name))}
     action, seen = saved["action"], [keys[key] for key in keys_under("observations", keys)]

@@ -56,7 +56,7 @@ def open_lerobot(folder: Path, config: Config) -> Log:
     for file in files:
         with opened_parquet(file) as opened:
             steps, nbytes = steps + opened.metadata.num_rows, max(nbytes, file.stat().st_size)
-    places = {}  # Version 3 keeps many episodes in a video, and says here where each begins.
+    places = dict[int, Any]()  # Version 3 has many episodes in a video, and says where each is.
     for file in sorted(folder.glob("meta/episodes/*/[!.]*.parquet")):
         with opened_parquet(file) as opened:
             names = [n for n in opened.schema_arrow.names if n.startswith(("videos/", "episode_"))]

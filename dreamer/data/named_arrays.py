@@ -33,7 +33,7 @@ def split_episodes(saved: Mapping[str, np.ndarray], observed: str = "auto") -> E
     arrays = numbers_of(saved, spelling)
     repeat = take_action_repeat(arrays)
     acted, seen = (keys_under(role, arrays)[0] for role in ("actions", "observations"))
-    marks = [name for name in MARKS if np.shape(saved.get(name)) == (len(arrays[acted]),)]
+    marks = [name for name in MARKS if np.shape(saved.get(name, 0)) == (len(arrays[acted]),)]
     flat = arrays[acted].ndim < 3 and "rewards" not in arrays
     if not (marks or flat or arrays.keys() & {"terminations", "dones"}):
         raise Misfit(

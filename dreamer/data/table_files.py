@@ -63,12 +63,11 @@ class CsvFile:
         frame = pandas.concat(frames)
         texts = {index: cells.tidied(frame[index]) for index in used}
         # Units, a repeated header or a note: a row with no number in it counts as blank.
-        measured = self.columns.roles["observations"] + self.columns.roles["actions"]
-        data = functools.reduce(
-            operator.or_, (cells.is_number(cells.as_digits(texts[index])) for index in measured)
-        )
-        if data.any():
-            texts = {index: text.where(data, "") for index, text in texts.items()}
+        wordy = frame.index
+        for index in self.columns.roles["observations"] + self.columns.roles["actions"]:
+            wordy = wordy[~cells.is_number(cells.as_digits(texts[index].loc[wordy]))]
+        if 0 < len(wordy) < len(frame):
+            texts = {index: text.mask(text.index.isin(wordy), "") for index, text in texts.items()}
         usual = "." if self._delimiter == "," else None
         return _table(self.columns, texts, frame.index.to_numpy(int), self._config, usual)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from dreamer.data.endings import check_flags, take_endings
-from dreamer.data.episodes import FLAGS, Episodes, Log, Misfit, Named, blaming, from_rows
+from dreamer.data.episodes import FLAGS, Endings, Episodes, Log, Misfit, Named, blaming, from_rows
 from dreamer.data.table_columns import Columns, plain
 from dreamer.data.table_files import CsvFile, ParquetFile, Table
 from dreamer.settings.config import Config
@@ -35,7 +35,7 @@ def _episodes(table: Table, columns: Columns, after: bool) -> Episodes:
     for role, values in table.values.items():
         blank = np.isnan(values).all(0).ravel()
         if role not in FLAGS and blank.any():
-            name = columns.names(role)[min(blank.argmax(), len(columns.roles[role]) - 1)]
+            name = columns.names(role)[min(int(blank.argmax()), len(columns.roles[role]) - 1)]
             fix = f"Leave it out of data.columns.{role}"
             fix = fix if role in ("observations", "actions") else f"Set data.columns.{role}=[]"
             raise Misfit(f"'{name}' has no value in any row. {fix}.")
@@ -54,7 +54,7 @@ def _episodes(table: Table, columns: Columns, after: bool) -> Episodes:
         raise Misfit("no row has all of its observations. Fill the blanks, or resample the table.")
     episodes = from_rows(
         {key: values[seen] for key, values in rows.items()},
-        endings._make(flags[seen] for flags in endings._replace(last=last)),
+        Endings(last[seen], endings.terminal[seen], endings.unsure[seen]),
         spelling,
         after=after,
         acted=acted[seen],
