@@ -24,7 +24,7 @@ _FIXES = {
 
 
 class DreamerError(Exception):
-    """The message names the cause and the fix."""
+    """A mistake that the user can mend. The message names the cause and the fix."""
 
 
 def suggest(typed: object, choices: Iterable[str], otherwise: str = "") -> str:

@@ -31,6 +31,9 @@ def fit(
 ) -> Run:
     """Train an agent, or resume the run in `run_dir`.
 
+    An interrupt, or an error, saves the run before it is raised. Mistakes raise `DreamerError`.
+    A call waits for any that another thread has under way.
+
     Args:
         env: A name, such as "walker", "walker-run" or "CartPole-v1"; or a class or function that
             returns a Gymnasium or dm_env environment. It is called once for each instance.
@@ -39,9 +42,6 @@ def fit(
         settings: Values by dotted key, such as {"frames": 1e5, "recipe": "v3"}. Where a key takes
             module:callable, it also takes the class or function itself.
         on_metrics: Called with each row of metrics. If it returns True, the run saves and stops.
-
-    An interrupt, or an error, saves the run before it is raised. Mistakes raise `DreamerError`.
-    A call waits for any that another thread has under way.
     """
     launched_at, stop = time.monotonic(), StopSignal()
     listener = _Listener(on_metrics, stop)

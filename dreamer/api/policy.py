@@ -31,9 +31,12 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 def load_policy(
     run_dir: str | Path, checkpoint: Choice = "latest", *, trust: bool = False
 ) -> Policy:
-    """A run's policy, on the CPU: its "latest", or its "best" by evaluation return.
+    """A run's policy, on the CPU.
 
-    `trust` lets a run that someone else made run the code of an encoder that it names.
+    Args:
+        run_dir: The run's directory.
+        checkpoint: "latest", or "best" by evaluation return.
+        trust: Lets a run that someone else made run the code of an encoder that it names.
     """
     saved = load_for_use(run_dir, checkpoint, trust)
     if saved.spaces.caveat:
@@ -63,8 +66,10 @@ class Policy:
     """A trained actor, on the world model's state (Hafner et al., 2020, "Dream to Control").
 
     It maps observations to actions, both in the environment's own types and units.
-    It is recurrent: call `reset` at the start of each episode. It was trained to hold each action
-    for `action_repeat` calls of the environment's `step`.
+    It is recurrent: call `reset` at the start of each episode.
+
+    Attributes:
+        action_repeat: The calls of the environment's `step` for which to hold each action.
     """
 
     def __init__(self, controller: Controller, spaces: Spaces, action_repeat: int) -> None:
@@ -74,7 +79,11 @@ class Policy:
         self._acting: Acting | None = None
 
     def adapt(self, env: Any) -> Any:
-        """Switch off the normalising wrappers of a Gymnasium `env` as training did. Returns it."""
+        """Switch off normalising wrappers, as training did.
+
+        Args:
+            env: A Gymnasium environment, which is changed in place and returned.
+        """
         from dreamer.envs.normalizers import OBSERVATIONS, REWARDS, bypass_normalizers
 
         if bypassed := self._codec.spaces.bypassed:
@@ -82,7 +91,12 @@ class Policy:
         return env
 
     def reset(self, mask: Any = None) -> None:
-        """Forget the past: all of it, or that of the batch entries where `mask` is true."""
+        """Forget the past, to start new episodes.
+
+        Args:
+            mask: Booleans [N], true for the entries of a batch that start anew. None is for all,
+                and allows a new batch size.
+        """
         if mask is None or self._acting is None:
             self._acting = None
             return
@@ -94,10 +108,13 @@ class Policy:
         self._is_first |= torch.from_numpy(mask)
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """An action for an observation. Give every array a leading axis to act on a batch.
+        """The most likely action, in the environment's structure, types and bounds.
 
-        `action_mask` is for legal actions that come in `info` or from `action_masks()`. Without
-        it, the policy avoids only what it has learnt to expect to be illegal.
+        Args:
+            observation: As the environment gives it. Give every array a leading axis to act on
+                a batch.
+            action_mask: For legal actions that come in `info` or from `action_masks()`. Without
+                it, the policy avoids only what it has learnt to expect to be illegal.
         """
         spaces = self._codec.spaces
         if action_mask is not None and not spaces.masked:

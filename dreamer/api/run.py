@@ -12,7 +12,12 @@ from dreamer.runs.metrics import Row, read_metrics
 class Run:
     """A training run on disk. `fit` returns one, and `Run(run_dir)` opens an earlier one.
 
-    `trust` lets a run that someone else made run the code that it names.
+    Args:
+        path: The run's directory. It may still be training.
+        trust: Lets a run that someone else made run the code that it names.
+
+    Attributes:
+        path: That directory, as an absolute `Path`.
     """
 
     def __init__(self, path: str | Path, *, trust: bool = False) -> None:
@@ -26,8 +31,17 @@ class Run:
         return read_metrics(self.path)
 
     def policy(self, checkpoint: Choice = "latest") -> Policy:
-        """The latest policy, or the "best" by evaluation return."""
+        """Its policy, as from `load_policy`.
+
+        Args:
+            checkpoint: "latest", or "best" by evaluation return.
+        """
         return load_policy(self.path, checkpoint, trust=self._trust)
 
     def world_model(self, checkpoint: Choice = "latest") -> LoadedWorldModel:
+        """Its world model, as from `load_world_model`.
+
+        Args:
+            checkpoint: "latest", or "best" by evaluation return.
+        """
         return load_world_model(self.path, checkpoint, trust=self._trust)

@@ -28,7 +28,13 @@ log = logging.getLogger(__name__)
 def load_world_model(
     run_dir: str | Path, checkpoint: Choice = "latest", *, trust: bool = False
 ) -> LoadedWorldModel:
-    """A run's world model, on the CPU. The arguments are those of `load_policy`."""
+    """A run's world model, on the CPU.
+
+    Args:
+        run_dir: The run's directory.
+        checkpoint: "latest", or "best" by evaluation return.
+        trust: Lets a run that someone else made run the code of an encoder that it names.
+    """
     saved = load_for_use(run_dir, checkpoint, trust)
     config, spaces = saved.config, saved.spaces
     if spaces.caveat:
@@ -38,19 +44,28 @@ def load_world_model(
 
 
 class Prediction(NamedTuple):
-    """What follows each action, as arrays [steps, ...]."""
+    """What follows each action, as arrays [steps, ...].
 
-    observations: Any  # In the environment's structure.
+    Attributes:
+        observations: In the environment's structure.
+        rewards: Each is the sum over the step's `action_repeat`.
+        continues: The chance that the step does not terminate the episode.
+    """
+
+    observations: Any
     rewards: np.ndarray
-    continues: np.ndarray  # The chance that this step does not terminate the episode.
+    continues: np.ndarray
 
 
 class LoadedWorldModel:
     """Dreamer's world model (Hafner et al., 2020, "Dream to Control"), in the environment's terms.
 
     A sequence is a list of steps, or the environment's structure with arrays [steps, ...]. Arrays
-    [steps, N, ...] are a batch. A step lasts `action_repeat` calls of `step`. Every state is the
-    likeliest one, so the same question gets the same answer.
+    [steps, N, ...] are a batch. Every state is the likeliest one, so the same question gets the
+    same answer.
+
+    Attributes:
+        action_repeat: The calls of the environment's `step` that one of its steps lasts.
     """
 
     def __init__(self, world: WorldModel, spaces: Spaces, config: Config) -> None:
@@ -61,9 +76,12 @@ class LoadedWorldModel:
 
     @torch.no_grad()
     def observe(self, observations: Any, actions: Any, state: Belief | None = None) -> Belief:
-        """The state after T + 1 `observations` from an episode's start, and T `actions` between.
+        """The state after some steps, to give to `imagine` or to `observe` again.
 
-        To go on from an earlier `state`, give T actions and the T observations that followed them.
+        Args:
+            observations: T + 1 from an episode's start. With `state`, the T that followed it.
+            actions: The T that led to them, which is [] at an episode's start.
+            state: An earlier result, to go on from.
         """
         seen, (count, *batch) = _arrays(observations, self._observed, "Observation")
         taken, (steps, *acted) = self._actions(actions)
@@ -89,7 +107,12 @@ class LoadedWorldModel:
 
     @torch.no_grad()
     def imagine(self, state: Belief, actions: Any) -> Prediction:
-        """What `actions` would lead to. A batch of sequences may start from a single `state`."""
+        """What would happen, with nothing more observed.
+
+        Args:
+            state: From `observe`. A batch of sequences may start from a single one.
+            actions: A sequence of at least one. They are cut off at their bounds.
+        """
         taken, (steps, *batch) = self._actions(actions)
         if not steps:
             raise DreamerError("imagine needs at least one action.")

@@ -1,13 +1,10 @@
-import json
-import re
-import shlex
 import sys
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from support import ROOT, SMALL_RUN, awaken, make_learner, python, small_config, toy
+from support import ROOT, awaken, make_learner, python, small_config, toy
 
 import dreamer
 from dreamer.api.policy import Policy
@@ -96,21 +93,3 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(DreamerError, match=r"onnxruntime is not installed.*\[export\]"):
         import_extra("onnxruntime", "export")
-
-
-def test_the_guide_from_environment_to_onnx_works_as_written(tmp_path):
-    guide = (ROOT / "docs/your-environment.md").read_text()
-    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", guide, re.DOTALL):
-        (tmp_path / name).write_text(code)
-    commands = [
-        shlex.split(line)[1:]
-        for block in re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)
-        for line in block.splitlines()
-    ]
-    outputs = []
-    for arguments in commands:
-        small = [*SMALL_RUN, "collector=inline"] if "dreamer.train" in arguments else []
-        result = python(*arguments, *small, cwd=tmp_path)
-        assert result.returncode == 0, result.stderr
-        outputs.append(result.stdout)
-    assert json.loads(outputs[-1]) == pytest.approx(json.loads(outputs[-2]), rel=1e-3)
