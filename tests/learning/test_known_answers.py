@@ -1,0 +1,20 @@
+"""The whole default recipe on the quickest known answers, so that no score is bought with them."""
+
+import pytest
+from support import resume, values
+
+
+@pytest.mark.parametrize(
+    ("task", "steps"),
+    [("Rent", 3_000), ("Newsvendor", 4_000), ("Password", 10_000)],
+    ids=["an offset", "chance", "memory"],
+)
+def test_the_default_finds_the_known_answer(task, steps, tmp_path, probing_here):
+    rows = resume(
+        tmp_path,
+        *("env=gym", f"env.factory=benchmarks.known_answers:{task}", f"frames={steps}", "seed=1"),
+        *("log.info=[skill]", "eval.episodes=100", "collector=inline", "wandb.mode=disabled"),
+        *("eval.every_frames=0", "log.report_every_frames=0"),
+    )
+    # A wrong answer has a skill near 0 or below, and rounding differs between CPUs.
+    assert values(rows, "eval/skill")[-1] > 0.7
