@@ -48,15 +48,25 @@ class Ensemble(nn.Module):
 
 
 def intrinsic_reward(
-    config: LearnerConfig, disagreement: Tensor, mean: Tensor, unrewarded: Tensor, cloning: bool
+    config: LearnerConfig,
+    disagreement: Tensor,
+    mean: Tensor,
+    unrewarded: Tensor,
+    rewarded_updates: Tensor,
+    cloning: bool,
 ) -> Tensor:
-    """It is centred, so that it is no reason either to end an episode or to prolong it."""
+    """It is centred, so that it is no reason either to end an episode or to prolong it.
+
+    A reward may stay sparse under the best policy, and the sum of a small bonus over a long
+    episode would then outweigh it for ever. So it also ends, some updates after rewards are found.
+    """
     weights = config.rewards
     weight: Tensor | float = weights.disagreement
     if config.scale_rewards:  # From the mean deviation of sparse rewards to their standard one.
         weight = weight * (4 - 4 * unrewarded).clamp(0.01, 1).rsqrt()
     if weights.fading and weights.task > 0 and weights.disagreement > 0:
-        weight = weight * unrewarded**weights.fading_power * (not cloning)
+        left = (2 - 2 * rewarded_updates / weights.fading_updates).clamp(0, 1)
+        weight = weight * left * unrewarded**weights.fading_power * (not cloning)
     return weight * (disagreement / mean - 1)
 
 

@@ -117,7 +117,12 @@ class Objective:
                 )
                 statistics["terms.ensemble.mean_disagreement"] = mean
                 intrinsic = exploration.intrinsic_reward(
-                    config, heads.disagreement, mean, statistics["unrewarded"], cloning
+                    config,
+                    heads.disagreement,
+                    mean,
+                    unrewarded=statistics["unrewarded"],
+                    rewarded_updates=RewardScale(*agent.world.reward_scale).batches,
+                    cloning=cloning,
                 )
                 heads = heads._replace(reward=heads.reward + intrinsic)
             scores = self.score(heads)

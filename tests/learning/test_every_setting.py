@@ -32,6 +32,7 @@ OTHER = {
     "learner.held_below": 1e-6,
     "learner.held_updates": 1000,
     "learner.held_power": 0.01,
+    "learner.rewards.fading_updates": 1,
     "learner.free_nats": 100,
     "learner.entropy_target": 5,
     "learner.average_rate": 1,

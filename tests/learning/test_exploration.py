@@ -45,8 +45,18 @@ def test_disagreement_is_the_spread_of_the_members():
 def test_disagreement_is_paid_about_its_mean(settings, unrewarded, cloning, weight):
     settings = ("disagreement=2", "fading_power=6", *settings)
     config = small_config(*(f"learner.rewards.{each}" for each in settings)).learner
-    paid = intrinsic_reward(config, torch.tensor([1, 3]), 2, torch.tensor(unrewarded), cloning)
+    unrewarded, updates = torch.tensor(unrewarded), torch.tensor(0)
+    paid = intrinsic_reward(config, torch.tensor([1, 3]), 2, unrewarded, updates, cloning)
     assert paid.tolist() == pytest.approx([-weight / 2, weight / 2])
+
+
+@pytest.mark.parametrize(("updates", "left"), [(1500, 1), (2250, 0.5), (3000, 0), (10**6, 0)])
+def test_the_bonus_ends_although_rewards_stay_sparse(updates, left):
+    def paid(fading):
+        config = small_config(f"learner.rewards.fading={fading}").learner
+        return intrinsic_reward(config, 2, 1, torch.tensor(1), torch.tensor(updates), False).item()
+
+    assert (paid(True), paid(False)) == pytest.approx((3 * left, 3))
 
 
 @pytest.mark.parametrize(
