@@ -133,7 +133,9 @@ def _returns(
         """The critic has learnt whatever the actor is paid."""
         if not (config.rewards.disagreement and (mean := agent.ensemble.mean_disagreement)):
             return 0
-        return intrinsic_reward(config, heads.disagreement, mean, agent.unrewarded, cloning=False)
+        return intrinsic_reward(
+            config, heads.disagreement, mean, agent.unrewarded, scale.batches, cloning=False
+        )
 
     def judged(features: Tensor) -> Predictions:
         """[K, N, F], as the learner sees them."""

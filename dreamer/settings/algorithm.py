@@ -176,7 +176,7 @@ class RewardWeights:
     )
     fading: bool = setting(True, "pay the disagreement only while the task pays for almost nothing")
     fading_power: NonNegative = setting(6, "of the share of such steps, by which it is multiplied")
-    fading_updates: Count = setting(3000, "after rewards first differ, by which it has ended")
+    fading_updates: Count = setting(15_000, "after rewards first differ, by which it has ended")
     rate: Fraction = setting(0.02, "how fast the statistics that steer exploring follow")
 
 

@@ -74,7 +74,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.log_alpha_max": 4.0,
     "learner.moments_rate": 0.002,
     "learner.rewards.fading_power": 6.0,
-    "learner.rewards.fading_updates": 3000,
+    "learner.rewards.fading_updates": 15_000,
     "learner.rewards.rate": 0.02,
     "model.actor.mask_logit": -3.0,
     "model.rssm.history": [],

@@ -50,7 +50,7 @@ def test_disagreement_is_paid_about_its_mean(settings, unrewarded, cloning, weig
     assert paid.tolist() == pytest.approx([-weight / 2, weight / 2])
 
 
-@pytest.mark.parametrize(("updates", "left"), [(1500, 1), (2250, 0.5), (3000, 0), (10**6, 0)])
+@pytest.mark.parametrize(("updates", "left"), [(7500, 1), (11250, 0.5), (15000, 0), (10**6, 0)])
 def test_the_bonus_ends_although_rewards_stay_sparse(updates, left):
     def paid(fading):
         config = small_config(f"learner.rewards.fading={fading}").learner
