@@ -1,6 +1,8 @@
 """Images of any size, type and bounds as the agent stores them: at one size, in 8 bits."""
 
 import math
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -24,13 +26,14 @@ class Picture:
         self.field = field
         shape = (*field.height_width, -1) if len(field.black) > field.channels else (-1,)
         self.black, self.white = (np.reshape(bound, shape) for bound in field.scale)
-        full_range = (field.dtype, field.scale) == ("uint8", ((0,), (255,)))
-        self.plain = full_range and field.height_width == field.stored_size
+        self._is_levels = (field.dtype, field.scale) == ("uint8", ((0,), (255,)))
+        self.plain = self._is_levels and field.height_width == field.stored_size
         self._floored = self.black > -UNBOUNDED
         self.bounded = self._floored & (self.white < UNBOUNDED)
         self._origin = np.where(self._floored, self.black, 0).astype(np.float32)
         self._span = np.where(self.white > self.black, self.white - self.black, 1).astype("f4")
         self._resizers = list(map(_resize_matrix, field.height_width, field.stored_size))
+        self._taps = list(map(_taps, self._resizers))
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         """One image of the field's shape -> whole levels [*stored_size, C]."""
@@ -56,6 +59,8 @@ class Picture:
 
     def levels(self, image: Any, library: Any) -> Any:
         """float32 [..., H, W, C] in the environment's units -> from 0 to 255."""
+        if self._is_levels:
+            return image
         constant = library.asarray
         image = image - constant(self._origin)
         linear = image / constant(self._span)
@@ -69,9 +74,21 @@ class Picture:
 
     def resized(self, levels: Any, library: Any) -> Any:
         """[..., H, W, C] -> [..., *stored_size, C], by area, and rounded."""
-        rows, columns = map(library.asarray, self._resizers)
-        planes = rows @ library.moveaxis(levels, -1, -3) @ columns.T
-        return library.moveaxis(library.floor(planes + ROUNDING), -3, -1)
+        # Not by the matrices: NumPy's products start threads, which stall on a busy machine.
+        for taps in self._taps:  # Each axis in turn stands where the rows do.
+            parts = (
+                levels[..., library.asarray(index), :, :] * library.asarray(share)
+                for index, share in taps
+            )
+            levels = library.moveaxis(reduce(add, parts), -3, -2)
+        return library.floor(levels + ROUNDING)
+
+
+def _taps(matrix: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """A matrix's entries other than 0, one of each row at a time: columns, and values [R, 1, 1]."""
+    columns = np.argsort(matrix == 0, kind="stable")[:, : np.count_nonzero(matrix, 1).max()]
+    values = np.take_along_axis(matrix, columns, 1)
+    return list(zip(columns.T.copy(), values.T[..., None, None].copy(), strict=True))
 
 
 def _resize_matrix(side: int, stored: int) -> np.ndarray:

@@ -8,11 +8,12 @@ from support import awkward, latest, make_stepper, probed, small_config, toy, tr
 from dreamer.envs import probe
 from dreamer.envs.codec import Codec
 from dreamer.envs.opening import make_environment
+from dreamer.envs.pictures import Picture
 from dreamer.envs.rendering import as_rgb
 from dreamer.errors import DreamerError
 from dreamer.records import allocate, numpy_views, observation_layout
 from dreamer.runs.checkpoints import load_newest
-from dreamer.spaces import Spaces
+from dreamer.spaces import Field, Spaces
 
 
 def read(kind, *overrides):
@@ -111,3 +112,12 @@ def test_a_grey_frame_is_read_and_text_is_refused():
 def test_a_task_is_announced_by_what_the_agent_sees(overrides, line):
     config = small_config(*overrides).env
     assert probe.describe_task(config, make_environment(config, 0).spaces).startswith(f"{line}, ")
+
+
+@pytest.mark.parametrize("size", [(210, 160), (48, 100), (7, 64), (128, 128)])
+def test_a_resized_pixel_is_the_mean_of_the_area_that_it_covers(size):
+    image = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    field = Field((), "image", image.shape, "uint8", (0,), (255,), stored_size=(16, 32))
+    # On a grid that both sizes divide, each stored pixel covers whole cells.
+    fine = image.repeat(16, 0).repeat(32, 1).reshape(16, size[0], 32, size[1], 3)
+    assert abs(Picture(field).encode(image) - fine.mean((1, 3))).max() < 0.502
