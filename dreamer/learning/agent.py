@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from dreamer.learning.constraint import Constraint
 from dreamer.learning.exploration import Ensemble
+from dreamer.learning.image_terms import BarlowTwins, Relevance, ThumbnailPrediction
 from dreamer.learning.user_terms import build_user_terms
-from dreamer.learning.world_model import BarlowTwins, ThumbnailPrediction, loss_weights
+from dreamer.learning.world_model import loss_weights
 from dreamer.models.actor import Actor
 from dreamer.models.controller import acting_tensors
 from dreamer.models.heads import make_head
@@ -61,6 +62,8 @@ class Agent(nn.Module):
                 self.terms["thumbnail"] = ThumbnailPrediction(learner, config, self.world)
             if spaces.image_channels and config.image.objective == "agreement":
                 self.terms["agreement"] = BarlowTwins(config, self.world)
+            if self.world.encoder.keypoints is not None:
+                self.terms["relevance"] = Relevance(learner, config, self.world, spaces)
             if config.ensemble.members:
                 self.terms["ensemble"] = Ensemble(config, self.world.rssm)
             self.user_terms = build_user_terms(learner.terms, self.world, spaces)

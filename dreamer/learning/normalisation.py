@@ -39,12 +39,16 @@ def with_observation_statistics(
             correlations, decoder.noise_limit, config.white_below
         )
     if (thumbnails := encoder.thumbnails) is not None:
-        raw = thumbnails.raw(seen["image"])
-        # A window's rows look alike, so its first stands for them.
-        firsts = gather(raw[: window.reward.shape[1]])
+        raw, windows = thumbnails.raw(seen["image"]), window.reward.shape[1]
+        firsts = gather(raw[:windows])  # A window's rows look alike, so its first stands for them.
         statistics["world.encoder.thumbnails.moments"] = updated_moments(
             thumbnails.moments, firsts, config.moments_rate
         )
+        if encoder.keypoints is not None:
+            mean = encoder.left_channels(seen["image"][:windows]).float().mean(0, keepdim=True)
+            rate = (1 / (thumbnails.moments[2, 0] + 1)).clamp(min=config.moments_rate)
+            background = encoder.keypoints.background.lerp(gather(mean).mean(0), rate)
+            statistics["world.encoder.keypoints.background"] = background
         window = window._replace(observation=seen | {"thumbnail": thumbnails.standardised(raw)})
     return window, statistics
 

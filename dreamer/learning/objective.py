@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from dreamer.learning import actor_critic, exploration, imitation, world_model
+from dreamer.learning import actor_critic, exploration, image_terms, imitation, world_model
 from dreamer.learning.agent import Agent
 from dreamer.learning.constraint import ConstraintTerms
 from dreamer.learning.execution import Execution
@@ -74,7 +74,7 @@ class Objective:
         ]
         if has_images and config.weights.image:
             self.image_losses.insert(
-                0, stage(world_model.image_loss, world, agent.reconstructs_images)
+                0, stage(image_terms.image_loss, world, agent.reconstructs_images)
             )
         self.imagine = recurrence(
             actor_critic.imagine_step,

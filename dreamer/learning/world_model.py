@@ -4,24 +4,18 @@ To add one, return it from `row_losses`, and declare its weight in `LossWeights`
 """
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dreamer.learning.window import Gather, Window
-from dreamer.models.layers import MLP, Linear, initial_weight
-from dreamer.models.thumbnails import Shrink
 from dreamer.models.world import WorldModel
 from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 
-# A decoder that only makes videos learns from one row in this many. Its weight is cut, as the
-# model shares its clip.
-VIDEO_EVERY, VIDEO_WEIGHT = 16, 0.01
-REDUNDANCY_WEIGHT = 0.5  # Barlow Twins' λ, times the size of the embedding.
+VIDEO_WEIGHT = 0.01  # Of a decoder that only makes videos, as the model shares its clip.
 
 
 class Steps(NamedTuple):
@@ -81,75 +75,6 @@ def emphasis(correlations: Tensor, limit: float, white_below: float) -> Tensor:
     """
     white = 1 - (correlations.abs().amax(0) / white_below).clamp(max=1) ** 4
     return 1 - white * (1 - limit / white.sum().clamp(min=limit))
-
-
-def image_loss(world: WorldModel, reconstructs: bool, steps: Steps) -> dict[str, Tensor]:
-    """The decoder's error. Unless it `reconstructs`, it trains only the decoder, for videos."""
-    assert world.decoder.image is not None
-    features, image = steps.features, steps.observation["image"]
-    if not reconstructs:
-        rows = slice(-(len(features) // VIDEO_EVERY or 1), None)
-        features, image = features[rows].detach(), image[rows]
-    loss = world.decoder.image.loss(world.rssm.split(features), image)
-    return {"image": loss if reconstructs else loss.mean().expand_as(steps.reward)}
-
-
-class BarlowTwins(nn.Module):
-    """In place of a decoder: Barlow Twins (Zbontar et al., 2021), as R2-Dreamer uses it.
-
-    Over the batch, each output of a linear map of the state should follow one entry of the
-    embedding, and no other.
-    """
-
-    def __init__(self, config: ModelConfig, world: WorldModel) -> None:
-        super().__init__()
-        inputs, outputs = world.rssm.feature_size, world.encoder.outputs
-        self.projection = initial_weight(config.layer, (outputs, inputs), inputs, outputs)
-
-    def forward(self, steps: Steps) -> dict[str, Tensor]:
-        guess, seen = (
-            F.normalize(x.float() - x.float().mean(0), dim=0, eps=1e-4)
-            for x in (F.linear(steps.features, self.projection), steps.embedding.detach())
-        )
-        matched = (guess * seen).sum(0)
-        crossed = (guess.T @ seen).float().square().sum() - matched.square().sum()
-        loss = (1 - matched).square().sum() + REDUNDANCY_WEIGHT * crossed / len(matched)
-        return {"agreement": loss.expand_as(steps.reward)}
-
-
-class ThumbnailPrediction(nn.Module):
-    """In place of a decoder: a state should tell its thumbnail, halved, and how that just changed.
-
-    The change is too faint to matter in the thumbnail's own error, but it holds the velocities.
-    Each error is a share of its target's mean square, so neither grows with the image.
-    """
-
-    def __init__(self, learner: LearnerConfig, config: ModelConfig, world: WorldModel) -> None:
-        super().__init__()
-        assert world.encoder.thumbnails is not None
-        style, width = config.layer, config.rssm.width
-        self.length, self.halve = learner.length, Shrink(world.encoder.thumbnails.shape, 2)
-        self.head = nn.Sequential(
-            MLP(style, world.rssm.feature_size, width),
-            Linear(style, width, 2 * math.prod(self.halve.shape), scale=0.1),
-        )
-
-    def forward(self, steps: Steps) -> dict[str, Tensor]:
-        seen = self.halve(steps.observation["thumbnail"]).flatten(1)
-        windows = len(seen) // self.length  # Rows are [T * B], so this many back is a step back.
-        known = F.pad(~steps.is_first[windows:], (windows, 0))
-        change = (seen - seen.roll(windows, 0)) * known[:, None]
-        guesses = self.head(steps.features).float().chunk(2, -1)
-        return {
-            "thumbnail": _relative_error(guesses[0], seen, torch.ones_like(known)),
-            "motion": _relative_error(guesses[1], change, known),
-        }
-
-
-def _relative_error(guess: Tensor, target: Tensor, known: Tensor) -> Tensor:
-    """[N]: of `guess` [N, D] from `target` over its root mean square. Both are 0 unless `known`."""
-    size = (target.square().mean(-1).sum() / known.sum().clamp(min=1)).sqrt()
-    return (guess - target / (size + 1e-4)).square().mean(-1) * known
 
 
 def loss_weights(model: ModelConfig, config: LearnerConfig, spaces: Spaces) -> dict[str, float]:

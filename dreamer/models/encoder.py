@@ -11,6 +11,7 @@ from dreamer.maths.distributions import one_hot
 from dreamer.maths.transforms import deviation, standardised, symexp, symlog, unit_moments
 from dreamer.models.history import History
 from dreamer.models.images import IMAGE_ENCODERS, centred
+from dreamer.models.keypoints import Keypoints
 from dreamer.models.layers import MLP, Linear
 from dreamer.models.thumbnails import Thumbnails
 from dreamer.models.user_parts import build_user_encoders
@@ -31,7 +32,7 @@ class Encoder(nn.Module):
         # What the user's encoders leave to ours, as ranges of each target's last axis.
         self._left = {kind: _ranges(spaces, kind, config.encoders) for kind in READ_KINDS}
         width = {kind: sum(end - start for start, end in left) for kind, left in self._left.items()}
-        self.vector = self.image = self.history = None
+        self.vector = self.image = self.keypoints = self.history = None
         self._gate_gain = config.vector.gate_gain
         self._recalled: list[tuple[int, int]] = []  # The same ranges in the history, and actions.
         if (spans := config.rssm.history) and spaces.history_width:
@@ -48,15 +49,18 @@ class Encoder(nn.Module):
                 logits = config.vector.history_gate * (torch.arange(inputs + past) >= inputs)
                 self.gate_logits = nn.Parameter(logits / self._gate_gain)
         self.gated = config.vector.gated and self.vector is not None
-        self._reads_thumbnails = config.image.network == "thumbnail"
+        network = config.image.network
+        self._reads_thumbnails = network in ("sketch", "thumbnail")
         needed = self._reads_thumbnails or config.image.objective == "thumbnail"
         self.thumbnails = None
         if needed and spaces.image_channels:
-            self.thumbnails = Thumbnails(spaces.image_shape, config.image.edges)
+            self.thumbnails = Thumbnails(spaces.image_shape, edges=network != "thumbnail")
         if width["image"]:
             shape = (*spaces.image_shape[:2], width["image"])
-            self.image = IMAGE_ENCODERS[config.image.network](config, shape)
-        parts: list[Any] = [self.vector, self.image, *self.own]
+            self.image = IMAGE_ENCODERS[network](config, shape)
+            if network == "sketch" and config.image.keypoints:
+                self.keypoints = Keypoints(config, shape)
+        parts: list[Any] = [self.vector, self.image, self.keypoints, *self.own]
         self.outputs = sum(part.outputs for part in parts if part is not None)
 
     def targets(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -87,24 +91,33 @@ class Encoder(nn.Module):
         """[N, ...] per key -> [N, outputs]. A `thumbnail` of the image is used if there is one."""
         parts = [encoder(observation) for encoder in self.own]
         targets = self.targets({key: x for key, x in observation.items() if key != "image"})
-        inputs = {**observation, **targets}
-        if self._reads_thumbnails and self.thumbnails is not None:
-            made = "thumbnail" in inputs
-            inputs["image"] = inputs["thumbnail"] if made else self.thumbnails(inputs["image"])
-        vector, category, image = (
-            [inputs[kind][..., start:end] for start, end in self._left[kind]] for kind in READ_KINDS
-        )
         if self.vector is not None:
-            read = [*vector, *category]
+            read = [
+                targets[kind][..., start:end]
+                for kind in ("vector", "category")
+                for start, end in self._left[kind]
+            ]
             if self.history is not None:
                 past = self.history(observation["history"])
                 read += [past[..., start:end].flatten(-2) for start, end in self._recalled]
             joined = torch.cat(read, -1)
             parts.append(self.vector(joined * (2 * self.gates()) if self.gated else joined))
         if self.image is not None:
-            joined = image[0] if len(image) == 1 else torch.cat(image, -1)
-            parts.append(self.image(joined if self._reads_thumbnails else centred(joined)))
+            image = self.left_channels(observation["image"])
+            if not self._reads_thumbnails or self.thumbnails is None:
+                parts.append(self.image(centred(image)))
+            elif "thumbnail" in observation:
+                parts.append(self.image(self.left_channels(observation["thumbnail"])))
+            else:
+                parts.append(self.image(self.left_channels(self.thumbnails(observation["image"]))))
+            if self.keypoints is not None:
+                parts.append(self.keypoints(image).to(parts[-1].dtype))
         return torch.cat(parts, -1)
+
+    def left_channels(self, image: Tensor) -> Tensor:
+        """[..., C] -> those that no encoder of the user's has taken"""
+        parts = [image[..., start:end] for start, end in self._left["image"]]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 def _vector_encoder(config: ModelConfig, inputs: int, past: int) -> MLP:

@@ -202,12 +202,14 @@ class StridedDecoder(ImageDecoder):
 IMAGE_ENCODERS: dict[
     str, type[ThumbnailEncoder | PatchEncoder | PooledEncoder | StridedEncoder]
 ] = {
+    "sketch": ThumbnailEncoder,
     "thumbnail": ThumbnailEncoder,
     "patch": PatchEncoder,
     "pooled": PooledEncoder,
     "strided": StridedEncoder,
 }
 IMAGE_DECODERS: dict[str, type[PatchDecoder | PooledDecoder | StridedDecoder]] = {
+    "sketch": PatchDecoder,
     "thumbnail": PatchDecoder,
     "patch": PatchDecoder,
     "pooled": PooledDecoder,

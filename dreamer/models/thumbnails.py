@@ -24,7 +24,8 @@ def blending(fine: int, coarse: int) -> Tensor:
 def outlines(image: Tensor) -> Tensor:
     """uint8 [N, H, W, C] -> 0 to FULL_EDGE: the size of the Laplacian, and 0 along the border."""
     forbid_tracing(image)
-    x = image.short()
+    # 16 bits are quicker, but onnxruntime cannot compute with them.
+    x = image.float() if torch.compiler.is_exporting() else image.short()
     bend = x[:, 2:, 1:-1] + x[:, :-2, 1:-1]
     bend.add_(x[:, 1:-1, 2:]).add_(x[:, 1:-1, :-2]).sub_(x[:, 1:-1, 1:-1], alpha=4)
     return F.pad(bend.abs_().clamp_(max=FULL_EDGE), (0, 0, 1, 1, 1, 1))

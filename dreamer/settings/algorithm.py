@@ -74,14 +74,16 @@ class VectorConfig:
 
 @dataclass(frozen=True)
 class ImageConfig:
-    network: Literal["thumbnail", "patch", "pooled", "strided"] = setting(
-        "thumbnail", "the image encoder and decoder; pooled is V3's, and strided V1's"
+    network: Literal["sketch", "thumbnail", "patch", "pooled", "strided"] = setting(
+        "sketch", "the image encoder and decoder; pooled is V3's, and strided V1's"
     )
     channels: Annotated[Count, Le(4_096)] = setting(per_size(16, 24, 48, 64), "their base number")
     objective: Literal["thumbnail", "reconstruction", "agreement"] = setting(
         "thumbnail", "what images teach the model"
     )
-    edges: bool = setting(False, "make thumbnails of the image's outlines, not of its colours")
+    keypoints: Annotated[Whole, Le(64)] = setting(16, "that the sketch network finds")
+    sharpness: Annotated[Positive, Le(8)] = setting(6, "of their soft-argmax")
+    faint: Positive = setting(30, "of 255: a change in a patch that counts in full for them")
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,9 @@ class LossWeights:
     image: NonNegative = setting(3, "of that on images, with model.image.objective=reconstruction")
     thumbnail: NonNegative = setting(15, "of predicting it, with model.image.objective=thumbnail")
     motion: NonNegative = setting(10, "of predicting its change")
+    next_reward: NonNegative = setting(10, "with keypoints, of the encoder's own guess of it")
+    inverse: NonNegative = setting(10, "of its guess of the action that led to an image")
+    cue: NonNegative = setting(10, "of the state's holding that guess of the reward")
     agreement: NonNegative = setting(1, "of that loss, with model.image.objective=agreement")
     reward: NonNegative = setting(10, "of the loss on predicting rewards")
     continuation: NonNegative = setting(10, "of that on predicting whether an episode goes on")

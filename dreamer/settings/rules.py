@@ -128,11 +128,6 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             "model.image.channels must be even for the pooled network.",
         ),
         (
-            image.edges and "thumbnail" not in (image.network, image.objective),
-            "model.image.edges acts on thumbnails; set model.image.network or "
-            "model.image.objective to thumbnail, or leave it out.",
-        ),
-        (
             rssm.latent == "categorical" and not 2 <= rssm.classes <= 256,
             "model.rssm.classes must be from 2 to 256 for categorical latents.",
         ),

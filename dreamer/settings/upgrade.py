@@ -62,7 +62,9 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.rewards.task": 1.0,
     "learner.rewards.disagreement": 0.0,
     "model.image.objective": "reconstruction",
-    "model.image.edges": False,
+    "model.image.keypoints": 0,
+    "model.image.sharpness": 6.0,
+    "model.image.faint": 30.0,
     "learner.weights.agreement": 1.0,
     "learner.weights.thumbnail": 15.0,
     "learner.weights.motion": 10.0,
@@ -126,7 +128,10 @@ ADDED_SETTINGS: dict[str, Any] = {
     "trust": False,
 }
 # Each with what to tell someone who still gives it.
-REMOVED_SETTINGS = {"learner.rollout": "It had no effect."}
+REMOVED_SETTINGS = {
+    "learner.rollout": "It had no effect.",
+    "model.image.edges": "The default network, sketch, reads outlines.",
+}
 # Like `ADDED_SETTINGS`, for the rest of a checkpoint's manifest.
 ADDED_STATE: dict[str, Any] = {
     "spaces.action_tuples": [],
@@ -167,6 +172,9 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
         for name, part in stored.items()
     }
     config = parts.get("config")
+    with suppress(LookupError, TypeError):
+        if config and (image := config["model"]["image"])["edges"]:
+            image["network"] = "sketch" if image["network"] == "thumbnail" else image["network"]
     for key in REMOVED_SETTINGS:
         _drop(config, key)
     with suppress(LookupError, TypeError):

@@ -19,7 +19,7 @@ def test_state_and_two_cameras_are_dm_controls_own_and_resume_report_and_export(
         (["env.image_size=84"], "multiples of 16"),
         (["env.image_size=[64,64,3]"], r"\[height,width\]"),
         (["env.image_size=32", "recipe=v1"], "only env.image_size=64"),
-        (["model.image.edges=true", "recipe=v3"], "acts on thumbnails"),
+        (["model.image.edges=true"], "no longer a setting.*sketch"),
         (["env.camera=[0,0]"], "each camera once"),
         ([*toy("Counter"), "env.obs=both"], "Dict observation"),
     ],

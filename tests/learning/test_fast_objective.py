@@ -32,6 +32,8 @@ from dreamer.training.run_settings import load_config
 WEIGHTS = {"vector": 6, "category": 10, "history": 5, "image": 3, "reward": 10, "continuation": 10}
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1, "gates": 0.03}
 WEIGHTS |= {"replay_value": 0.5, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
+WEIGHTS |= {"next_reward": 10, "inverse": 10, "cue": 10}
+SHARPNESS, FAINT = 6, 30
 VECTOR_FLOOR, VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 12, 24, 4, 1, 0.03
 MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02, 0.1, 0.2, 0.01
 SPANS, GATE_GAIN, NOISE_LIMIT, WHITE = (8, 64), 10, 1, 0.2
@@ -47,6 +49,7 @@ BONUS, FADING_POWER = 0.3, 6
 HELD_SHARE, HELD_UPDATES, HELD_BELOW, HELD_POWER = 0.5, 500, 8, 100
 
 THUMBNAIL_MOMENTS = "world.encoder.thumbnails.moments"
+BACKGROUND = "world.encoder.keypoints.background"
 HISTORY_MOMENTS = "world.encoder.history.moments"
 REWARD_HEADS = ("world.final_reward_head", "world.reward_head")
 GRID = torch.linspace(-REACH, REACH, BINS, dtype=torch.float64)
@@ -60,6 +63,13 @@ def shrunk(images, side):
     planes = [Image.fromarray(x.float().numpy()) for x in images.movedim(3, 1).flatten(0, 1)]
     small = np.stack([plane.resize((side, side), Image.Resampling.BILINEAR) for plane in planes])
     return torch.tensor(small).double().unflatten(0, (len(images), -1)).movedim(1, 3)
+
+
+def outlined(images):
+    """[N, H, W, C] from 0 to 1 -> [N, 16, 16, C]"""
+    bends = 4 * images - sum(images.roll(step, axis) for step in (-1, 1) for axis in (1, 2))
+    inner = (255 / 64 * bends[:, 1:-1, 1:-1].abs()).clamp(max=1)
+    return shrunk(F.pad(inner, (0, 0, 1, 1, 1, 1)), 16)
 
 
 def squashed(x, moments):
@@ -80,7 +90,18 @@ class Networks:
 
     def thumbnail(self, image):
         mean, variance, _ = self.w[THUMBNAIL_MOMENTS]
-        return (shrunk(image, 16) - mean.view(16, 16, 3)) / (variance.mean() + 255**-2).sqrt()
+        return (outlined(image) - mean.view(16, 16, 3)) / (variance.mean() + 255**-2).sqrt()
+
+    def keypoints(self, image):
+        patches = (255 * image - self.w[BACKGROUND]).reshape(-1, 16, 4, 16, 4, 3)
+        filters = self.w["world.encoder.keypoints.filters"].view(-1, 4, 4, 3)
+        fits = torch.einsum("nyixjc,kijc->nkyx", patches, filters)
+        spread = (fits.var(1, correction=0, keepdim=True) + FAINT**2).sqrt()
+        logits = (SHARPNESS * (fits - fits.mean(1, keepdim=True)) / spread).flatten(2)
+        shares = logits.softmax(-1).view_as(fits)
+        places = torch.linspace(-(3**0.5), 3**0.5, 16).double()
+        strength = (logits.logsumexp(-1) - math.log(256)) / SHARPNESS - 1
+        return torch.cat([strength, shares.sum(3) @ places, shares.sum(2) @ places], -1)
 
     def linear(self, name, x):
         return x @ self.w[f"{name}.weight"].T + self.w[f"{name}.bias"]
@@ -125,6 +146,7 @@ class Networks:
         if self.has_thumbnails:
             x = self.thumbnail(targets["image"])
             parts.append(self.mlp("world.encoder.image.1", x.flatten(1), 1))
+            parts.append(self.keypoints(targets["image"]))
         elif "image" in targets:
             x = targets["image"] - 0.5
             for i, stride, padding in ((0, 4, 0), (2, 2, 1), (4, 2, 1)):
@@ -330,6 +352,27 @@ def thumbnail_losses(net, batch, states):
     return {"thumbnail": (picture - seen).square().mean(-1), "motion": errors}
 
 
+def relevance_losses(net, batch, states, task):
+    """[T, B]"""
+    rows = [
+        {key: x[:, t + 1] for key, x in batch.items() if "sequel" not in key}
+        for t in range(len(states))
+    ]
+    seen = [net.encode(net.targets(row), row["history"]) for row in rows]
+    cues = torch.stack([net.linear("terms.relevance.cue", x) for x in seen])
+    rewards, actions = (torch.zeros(states.shape[:2], dtype=torch.float64) for _ in range(2))
+    for t in range(1, len(rows)):
+        action, reward = batch["action"][:, t].clamp(-1, 1), task.reward[:, t + 1]
+        guess = cues[t - 1, :, 0] + (cues[t - 1, :, 1:] * action).sum(-1)
+        rewards[t] = (guess - reward.sign() * reward.abs().log1p()) ** 2 * ~rows[t]["is_first"]
+        if t > 1:
+            recent = torch.cat([seen[t], seen[t - 1], seen[t - 2]], -1)
+            error = net.head("terms.relevance.inverse", recent, 1) - action
+            actions[t] = error.square().mean(-1) * ~(rows[t]["is_first"] | rows[t - 1]["is_first"])
+    cue = (net.linear("terms.relevance.recall", states) - cues.detach()).square().sum(-1)
+    return {"next_reward": rewards, "inverse": actions, "cue": cue}
+
+
 def imagine(net, starts, alive, noise, task):
     """Losses [S, B] from `starts` [S, B, F], returns [H, S * B], statistics and metrics."""
     states, decisions = [starts.flatten(0, 1)], []
@@ -456,6 +499,7 @@ class Expected:
         world, self.kl, states = observe(net, batch, noise, task)
         if net.has_thumbnails:
             world |= thumbnail_losses(net, batch, states)
+            world |= relevance_losses(net, batch, states, task)
             # The decoder draws the last 16th of the rows, which here is one.
             world["image"] = world["image"][-1, -1].expand_as(self.kl)
         # Every other row starts a rollout, the last among them.
@@ -477,7 +521,10 @@ class Expected:
         if "image" in batch:
             weights["representation"] *= IMAGE_COMPRESSION
         if net.has_thumbnails:
-            firsts = shrunk(batch["image"][:, 1] / 255, 16).flatten(1)
+            firsts = outlined(batch["image"][:, 1] / 255).flatten(1)
+            rate = max(1 / (w[THUMBNAIL_MOMENTS][2, 0] + 1), MOMENTS_RATE)
+            mean = batch["image"][:, 1].double().mean(0)
+            self.statistics[BACKGROUND] = towards(w[BACKGROUND], mean, rate)
             self.statistics[THUMBNAIL_MOMENTS] = blended(w[THUMBNAIL_MOMENTS], firsts)
             weights["image"] /= 100
         terms = {name: weights[name] * loss.mean() for name, loss in self.losses.items()}
@@ -546,6 +593,8 @@ def make_batch(learner, seed):
     batch = random_batch(learner, seed)
     batch["vector"] = 3 * batch["vector"] + seed + 1
     batch["reward"] = 5 * batch["reward"] + 2
+    if "image" in batch:  # Full noise would be all outline.
+        batch["image"] = 100 + batch["image"] // 8
     batch["is_first"][1, 1] = True  # The stored context must then go unused.
     batch["is_last"][2, 2] = batch["is_first"][2, 3] = True  # A time limit is not terminal.
     batch["is_last"][3, 3] = batch["is_first"][3, 4] = True  # Rollouts start from every other row.
@@ -567,6 +616,7 @@ def age(learner):
         state[f"agent.{name}"].fill_(value)
     if (moments := state.get(f"agent.{THUMBNAIL_MOMENTS}")) is not None:
         moments[0], moments[1], moments[2] = 0.5, 0.003 * torch.rand(moments.shape[1]), 1000
+        state[f"agent.{BACKGROUND}"].uniform_(100, 150)
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
 
 

@@ -69,6 +69,9 @@ def test_agreement_is_the_distance_of_the_correlations_from_the_identity():
         ("thumbnail", "image", {"decoder"}),
         ("thumbnail", "thumbnail", {"thumbnail", "rssm", "encoder"}),
         ("thumbnail", "motion", {"thumbnail", "rssm", "encoder"}),
+        ("thumbnail", "next_reward", {"relevance", "encoder"}),
+        ("thumbnail", "inverse", {"relevance", "encoder"}),
+        ("thumbnail", "cue", {"relevance", "rssm", "encoder"}),
         ("agreement", "image", {"decoder"}),
         ("agreement", "agreement", {"agreement", "rssm", "encoder"}),
     ],
@@ -84,7 +87,7 @@ def test_without_images_there_is_no_such_term():
 
 @pytest.mark.parametrize(
     ("network", "objective"),
-    [("patch", "agreement"), ("patch", "thumbnail"), ("thumbnail", "reconstruction")],
+    [("patch", "agreement"), ("patch", "thumbnail"), ("sketch", "reconstruction")],
 )
 def test_the_fused_update_equals_the_plain_one(network, objective):
     chosen = (f"model.image.network={network}", f"model.image.objective={objective}")

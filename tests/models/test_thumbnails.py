@@ -48,19 +48,20 @@ def test_outlines_keep_dots_and_drop_a_ramp():
     assert not outlines(image)[..., 1].any()
 
 
-@pytest.mark.parametrize("edges", [False, True])
-def test_only_edges_make_the_model_blind_to_brightness(edges):
-    learner = awaken(
-        make_learner(f"model.image.edges={edges}", spaces=Spaces((IMAGE,), (TORQUES,)))
-    )
+@pytest.mark.parametrize(
+    ("setting", "blind"),
+    [("network=thumbnail", False), ("keypoints=0", True), ("keypoints=4", False)],
+)
+def test_outlines_alone_are_blind_to_brightness(setting, blind):
+    learner = awaken(make_learner(f"model.image.{setting}", spaces=Spaces((IMAGE,), (TORQUES,))))
     encoder, image = learner.agent.world.encoder, random_batch(learner)["image"][0] // 8
-    assert torch.equal(encoder({"image": image}), encoder({"image": image + 100})) == edges
+    assert torch.equal(encoder({"image": image}), encoder({"image": image + 100})) == blind
     assert not torch.equal(encoder({"image": image}), encoder({"image": image.flip(1)}))
 
 
-@pytest.mark.parametrize("edges", [False, True])
-def test_acting_embeds_an_image_as_learning_does(edges):
-    learner = awaken(make_learner(f"model.image.edges={edges}", spaces=MIXED_SPACES))
+@pytest.mark.parametrize("network", ["sketch", "thumbnail"])
+def test_acting_embeds_an_image_as_learning_does(network):
+    learner = awaken(make_learner(f"model.image.network={network}", spaces=MIXED_SPACES))
     learner.update(random_batch(learner), learner.noise(0))
     batch, encoder, learnt = random_batch(learner, 1), learner.agent.world.encoder, []
     with encoder.register_forward_hook(lambda _, __, output: learnt.append(output)):
@@ -85,6 +86,6 @@ def test_an_image_with_an_encoder_of_its_own_is_left_out_of_ours_but_still_predi
     encoder, image = learner.agent.world.encoder, random_batch(learner)["image"][0]
     others = image.clone()
     others[..., :3] = 0
-    ours = slice(-encoder.image.outputs, None)
+    ours = slice(-encoder.image.outputs - encoder.keypoints.outputs, None)
     assert_close(encoder({"image": image})[:, ours], encoder({"image": others})[:, ours])
     assert learner.agent.terms["thumbnail"].halve.shape == (8, 8, 6)

@@ -27,6 +27,7 @@ from dreamer.training.run_settings import load_config
 STORED = TESTS / "runs/stored"
 RELEASED = [f"c3d9020-{name}" for name in ("fast_state", "fast_pixels", "v3", "v1")]
 FORMAT_2 = [f"1771f37-{name}" for name in ("best", "fast_pixels", "v3", "v1", "logged", "passed")]
+FORMAT_2 += ["1771f37-edges"]
 EVERY = pytest.mark.parametrize(
     "stored", [*RELEASED, "6460e23-fast_state", *FORMAT_2], indirect=True
 )
@@ -101,7 +102,8 @@ def test_a_stored_run_resumes_under_the_command_that_began_it(stored, caplog):
     needs_its_environment(run_dir, expected)
     before, frames = read_metrics(run_dir), load_newest(run_dir).config.frames
     longer = (f"frames={2 * frames}", "data.clone_updates=5", "trust=true")
-    rows = resume(run_dir, *expected["overrides"], *longer)
+    kept = [x for x in expected["overrides"] if x.split("=")[0] not in upgrade.REMOVED_SETTINGS]
+    rows = resume(run_dir, *kept, *longer)
     assert rows[: len(before)] == before
     assert rows[-1]["updates"] > before[-1]["updates"]
     assert values(rows, "replay/rows")[-1] > values(before, "replay/rows")[-1] + frames / 4

@@ -36,6 +36,7 @@ RUNS = {
     "logged": ("env=cartpole", "data.path=episodes", "data.updates=6", "frames=96"),
     "passed": ("frames=48",),
 }
+RUNS["edges"] = (*RUNS["fast_pixels"], "model.image.edges=true")  # Up to format 2.
 # Given to `python -c`, so that the pickle names no file.
 PASSING = """
 import sys, gymnasium, numpy, yaml, dreamer
