@@ -65,7 +65,8 @@ def lagged_correlations(values: Tensor, window: Window, gather: Gather) -> Tenso
     rows = F.normalize(rows - goes_on * (rows.sum(0) / goes_on.sum().clamp(min=1)), dim=0)
     now, before, action = rows[:, :size], rows[:, size : 2 * size], rows[:, 2 * size :]
     own = 1 + (now * (before - now)).sum(0)  # 1 for a value that keeps still, which is no noise.
-    return torch.cat([own[None], (action.T @ now).float()])
+    with torch.autocast("cuda" if now.is_cuda else "cpu", enabled=False):
+        return torch.cat([own[None], action.T @ now])
 
 
 def emphasis(correlations: Tensor, limit: float, white_below: float) -> Tensor:

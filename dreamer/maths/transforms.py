@@ -56,7 +56,7 @@ def updated_moments(
     mean, variance, count = moments
     rate = (1 / (count + 1)).clamp(min=slowest_rate)
     counted = torch.ones_like(samples, dtype=torch.bool) if counted is None else counted
-    number = counted.sum(0)
+    number = counted.float().sum(0)
     centre = torch.where(counted, samples, 0).sum(0) / number
     spread = torch.where(counted, samples - centre, 0).square().sum(0) / number
     shift = centre - mean

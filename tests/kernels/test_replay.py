@@ -47,6 +47,7 @@ NATIVE = {
     "counts": lambda a, b, m: (m.sum(), m.sum(1) / 3, m.long() + (2**60 + 1), m.byte() - 2),
     "sums": lambda a, b, m: (a.sum(), a.sum(0), a.sum((0, -1), True), a.mean(1), a.mean()),
     "norms": lambda a, b, m: (a.norm(), a.norm(dim=1), a.max(), a.min(), a.amax(0), a.amin(-1)),
+    "running": lambda a, b, m: (a.cumprod(0), b.cumprod(-3)),
     "joins": lambda a, b, m: (torch.cat([a, m, b[:, :0]], 1), torch.stack([a, b], -1), a.clone()),
     "fills": lambda a, b, m: (torch.ones_like(m), torch.full_like(a, 3), a.new_zeros(2)),
     "in place": lambda a, b, m: (

@@ -15,6 +15,7 @@ AXES = 5
 SHORT_LINE = 8  # Elements. Along fewer, starting a line costs more than reading with gaps.
 # These, and int64, take one element at a time, so torch is quicker beyond a few thousand.
 SLOW, MOST_SLOW = {"sigmoid", "exp", "log", "log1p", "pow"}, 8192
+MOST_STEPS = 64  # Of a running product, which takes a call for each.
 
 Value = Tensor | float
 Parts = Iterator[tuple[Any, ...]]  # (name in CALLS, out, *operands) for each call
@@ -152,6 +153,15 @@ def _norm(out: Tensor, a: Tensor, order: float = 2, *axes: Any) -> Parts:
     yield "sqrt", out, out
 
 
+def _cumprod(out: Tensor, a: Tensor, axis: int) -> Parts:
+    if not a.ndim or not 0 < a.shape[axis] <= MOST_STEPS:
+        raise Untraceable("a long product")
+    products, factors = out.unbind(axis), a.unbind(axis)
+    yield "copy", products[0], factors[0]
+    for product, earlier, factor in zip(products[1:], products, factors[1:], strict=False):
+        yield "mul", product, earlier, factor
+
+
 def _cat(out: Tensor, parts: list[Tensor], axis: int = 0) -> Parts:
     parts = [part for part in parts if part.numel()]
     places = out.split([part.shape[axis] for part in parts], axis) if parts else ()
@@ -198,6 +208,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "all": partial(_any_or_all, "minimum"),
     "mean": _mean,
     "linalg_vector_norm": _norm,
+    "cumprod": _cumprod,
     "cat": _cat,
     "stack": lambda out, parts, axis=0: _cat(out, [x.unsqueeze(axis) for x in parts], axis),
     "slice_backward": partial(_embed, torch.ops.aten.slice.Tensor),

@@ -3,6 +3,7 @@
 Tensors that it makes get fixed places in one block of memory. All others stay where they are.
 """
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -171,7 +172,8 @@ class Recorder(dispatch.TorchDispatchMode):
             steps: list[Any] = list(group)
             if native:
                 table = np.array([call.encode([*map(address, xs)]) for call, xs in steps], np.int64)
-                actions.append(partial(kernels().run_calls, table.ctypes, len(table), threads))
+                pointer = table.ctypes.data_as(ctypes.c_void_p)  # It keeps the table alive.
+                actions.append(partial(kernels().run_calls, pointer, len(table), threads))
             else:
                 actions += [prepare(*tree_map_only(_Place, tensor, xs)) for prepare, xs in steps]
         outputs, structure = tree_flatten(tree_map_only(_Place, tensor, self._outputs))
