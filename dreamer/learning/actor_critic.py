@@ -112,6 +112,17 @@ def critic_loss(
     return (weight * fit).mean(0)
 
 
+def target_centre(agent: Agent, config: LearnerConfig, values: Tensor, error: Tensor) -> Tensor:
+    """What to take from the returns, so that the critic's median stays near 0.
+
+    `error` is their mean excess over the `values`. The median of those changes with each batch's
+    draw, and would shake all targets alike, so it counts in full only when it is far off.
+    """
+    offset = values.median() - agent.baseline
+    pull = (offset / critic_unit(agent, config)).square().clamp(config.centring, 1)
+    return agent.baseline + error + pull * offset
+
+
 def critic_unit(agent: Agent, config: LearnerConfig) -> Tensor | float:
     """With a baseline, the critic says how far a value is from it, in ranges of the returns."""
     return return_scale(agent.return_range) if config.baseline_rate else 1

@@ -62,8 +62,6 @@ def intrinsic_reward(
     """
     weights = config.rewards
     weight: Tensor | float = weights.disagreement
-    if config.scale_rewards:  # From the mean deviation of sparse rewards to their standard one.
-        weight = weight * (4 - 4 * unrewarded).clamp(0.01, 1).rsqrt()
     if weights.fading and weights.task > 0 and weights.disagreement > 0:
         left = (2 - 2 * rewarded_updates / weights.fading_updates).clamp(0, 1)
         weight = weight * left * unrewarded**weights.fading_power * (1 - 1 * cloning)

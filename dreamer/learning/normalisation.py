@@ -73,14 +73,20 @@ def with_scaled_rewards(
         "unrewarded": unrewarded,
     }
     window = window._replace(discount=discount(config, starts, endings))
-    if isinstance(head := agent.world.reward_head, HeavyTailedHead) and head.tail:
-        # Where most steps tie, rare rewards are all that there is to learn from.
-        statistics["world.reward_head.trust"] = head.least_trust ** (1 - unrewarded)
+    for name, head in agent.world.named_children():
+        if isinstance(head, HeavyTailedHead) and head.tail:
+            # Where most steps tie, rare rewards are all that there is to learn from.
+            statistics[f"world.{name}.trust"] = head.least_trust ** (1 - unrewarded)
     if config.scale_rewards:
         # Updated before use, so that the first reward after many of 0 is not huge. Without a
         # discount, no finite value of an ending could make up for a centre.
         scale = RewardScale(*agent.world.reward_scale).updated(
-            reward, is_first, is_terminal, config.moments_rate, centred=config.discount != 1
+            reward,
+            is_first,
+            is_terminal,
+            config.moments_rate,
+            centred=config.discount != 1,
+            sparse=(4 * ties - 2).clamp(0, 1),
         )
         statistics["world.reward_scale"] = torch.stack(scale)
         window = window._replace(

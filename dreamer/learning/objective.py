@@ -161,8 +161,8 @@ class Objective:
                 low_high = updated_return_range(agent.return_range, self.gather(returns))
                 statistics["return_range"], scale = low_high, return_scale(low_high)
             if config.baseline_rate:
-                centre = self.gather(returns).median()
                 error = self.gather(scores.weight * (returns - scores.value)).mean()
+                centre = actor_critic.target_centre(agent, config, self.gather(scores.value), error)
                 statistics["baseline"] = agent.baseline + config.baseline_rate * error
             bonus = config.entropy * entropy
             if config.entropy_target is not None:

@@ -40,7 +40,12 @@ def row_losses(world: WorldModel, config: LearnerConfig, steps: Steps) -> dict[s
         targets["history"] = world.encoder.history(steps.observation["history"]).flatten(-2)
     state = rssm.split(steps.features)
     losses, cause = world.decoder.losses(state, targets), world.cause(state)
-    losses["reward"] = world.reward_head.loss(world.reward_head(cause), steps.reward)
+    read = cause
+    if (observed := world.observed_reward_head) is not None:
+        # Asked for what only luck decides, h would learn each replayed row's luck by heart.
+        read = torch.lerp(cause.detach(), cause, config.reward_gradient)
+        losses["observed_reward"] = observed.loss(observed(steps.features), steps.reward)
+    losses["reward"] = world.reward_head.loss(world.reward_head(read), steps.reward)
     if (final := world.final_reward_head) is not None:
         ending = final.loss(final(cause), steps.reward)
         losses["reward"] = torch.lerp(losses["reward"], ending, steps.is_terminal.float())

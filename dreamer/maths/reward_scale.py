@@ -35,12 +35,27 @@ class RewardScale(NamedTuple):
         return -self.terminates * self.level(discount)
 
     def updated(
-        self, reward: Tensor, is_first: Tensor, is_terminal: Tensor, rate: float, centred: bool
+        self,
+        reward: Tensor,
+        is_first: Tensor,
+        is_terminal: Tensor,
+        rate: float,
+        centred: bool,
+        sparse: Tensor | float = 0.0,
     ) -> "RewardScale":
-        """After a batch of rows. A plain average at first, then one that moves at `rate`."""
+        """After a batch of rows. A plain average at first, then one that moves at `rate`.
+
+        With `sparse` at 1 the spread is the standard deviation. As prizes are found, that grows
+        tenfold where the mean deviation grows a hundredfold, and the heads can keep up with it.
+        """
         weights = ~is_first / (~is_first).sum().clamp(min=1)
         share = (1 / (self.batches + 1)).clamp(min=rate)
         centre = self.centre.lerp((reward * weights).sum() * centred, share)
-        spread = self.spread.lerp(((reward - centre).abs() * weights).sum(), share)
+        distance = (reward - centre).abs() * ~is_first
+        mean = self.spread.lerp((distance * weights).sum(), share)
+        size = mean + 1e-20  # Squares in the reward's own unit might overflow.
+        old = ((1 - share).sqrt() * self.spread / size).square()
+        square = old + share * ((distance / size).square() * weights).sum()
+        spread = mean.lerp(size * square.sqrt(), sparse)
         batches = self.batches + (spread > RESOLUTION * centre.abs())
         return RewardScale(centre, spread, batches, self.terminates.maximum(is_terminal.any()))

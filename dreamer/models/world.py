@@ -75,7 +75,10 @@ class WorldModel(StateEstimator):
         inputs = self.rssm.sizes[0] if self.outcomes_from_h else self.rssm.feature_size
         self.decoder = Decoder(config, spaces, self.rssm.sizes)
         self.reward_head = make_head(config.layer, config.reward, inputs)
-        self.continuation_head = self.final_reward_head = None
+        self.continuation_head = self.final_reward_head = self.observed_reward_head = None
+        if self.outcomes_from_h:  # It only teaches the state what rewards depend on.
+            features = self.rssm.feature_size
+            self.observed_reward_head = make_head(config.layer, config.reward, features)
         if config.continuation.enabled:
             self.continuation_head = ContinuationHead(config.layer, config.continuation, inputs)
         if config.continuation.enabled and self.outcomes_from_h:

@@ -37,9 +37,6 @@ def test_disagreement_is_the_spread_of_the_members():
         (["fading=true"], 0.5, True, 0),
         (["fading=true", "task=0"], 0.5, True, 2),
         (["fading=true", "disagreement=-2"], 0.5, True, -2),  # A penalty never fades.
-        # One step in 16 pays 1: a mean deviation of about 1/8, and a standard one of about 1/4.
-        (["fading=false"], 15 / 16, False, 4),
-        (["fading=false"], 1, False, 20),
     ],
 )
 def test_disagreement_is_paid_about_its_mean(settings, unrewarded, cloning, weight):
@@ -54,9 +51,9 @@ def test_disagreement_is_paid_about_its_mean(settings, unrewarded, cloning, weig
 def test_the_bonus_ends_although_rewards_stay_sparse(updates, left):
     def paid(fading):
         config = small_config(f"learner.rewards.fading={fading}").learner
-        return intrinsic_reward(config, 2, 1, torch.tensor(1), torch.tensor(updates), False).item()
+        return float(intrinsic_reward(config, 2, 1, torch.tensor(1), torch.tensor(updates), False))
 
-    assert (paid(True), paid(False)) == pytest.approx((3 * left, 3))
+    assert (paid(True), paid(False)) == pytest.approx((0.3 * left, 0.3))
 
 
 @pytest.mark.parametrize(

@@ -32,14 +32,16 @@ from dreamer.training.run_settings import load_config
 WEIGHTS = {"vector": 6, "category": 10, "history": 5, "image": 3, "reward": 10, "continuation": 10}
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1, "gates": 0.03}
 WEIGHTS |= {"replay_value": 0.5, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
-WEIGHTS |= {"next_reward": 10, "inverse": 10, "cue": 10}
+WEIGHTS |= {"next_reward": 10, "inverse": 10, "cue": 10, "observed_reward": 10}
 SHARPNESS, FAINT = 6, 30
 VECTOR_FLOOR, VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 12, 24, 4, 1, 0.03
 MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02, 0.1, 0.2, 0.01
 SPANS, GATE_GAIN, NOISE_LIMIT, WHITE = (8, 64), 10, 1, 0.2
 BINS, REACH, BASE_RATE_GAIN = 32, 11, 20
 UNIT = {"world.reward_head": 1, "world.final_reward_head": 1, "critic": 0.2, "slow_critic": 0.2}
-TAIL = {"world.reward_head": 2}
+UNIT["world.observed_reward_head"] = 1
+TAIL = {"world.reward_head": 2, "world.observed_reward_head": 2}
+REWARD_GRADIENT, CENTRING = 0.1, 0.02
 LEAST_UNIT, LEAST_UNIT_WITH_ENDINGS = 1e-5, 1e-2
 FORESIGHT, FORESIGHT_MIN, FORESIGHT_MAX, LEAST_RISK = 2, 100, 500, 3e-4
 LAMBDA, REPLAY_LAMBDA, REGRET, IMAGINATION_NOISE = 0.95, 0.7, 1, 1
@@ -86,6 +88,7 @@ class Networks:
 
     def __init__(self, tensors, spaces):
         self.w, self.spaces = tensors, spaces
+        self.centre = None  # Of the critic's targets, once imagination has found it.
         self.has_thumbnails = THUMBNAIL_MOMENTS in tensors
 
     def thumbnail(self, image):
@@ -241,8 +244,8 @@ class Networks:
     def value(self, state):
         return self.w["baseline"] + self.value_unit() * self.mean("critic", state)
 
-    def critic_loss(self, state, returns, centre):
-        targets = ((returns - centre) / self.value_unit(), self.mean("slow_critic", state))
+    def critic_loss(self, state, returns):
+        targets = ((returns - self.centre) / self.value_unit(), self.mean("slow_critic", state))
         return sum(self.surprise("critic", state, target) for target in targets)
 
 
@@ -289,7 +292,9 @@ class Task:
         centre, spread, count, terminates = w["world.reward_scale"].tolist()
         rate, terminates = max(1 / (count + 1), MOMENTS_RATE), terminates or terminal.any().item()
         centre = towards(centre, earned.mean().item(), rate)
-        spread = towards(spread, (earned - centre).abs().mean().item(), rate)
+        mean = towards(spread, (earned - centre).abs().mean().item(), rate)
+        standard = towards(spread**2, (earned - centre).square().mean().item(), rate) ** 0.5
+        spread = np.interp(ties, [0.5, 0.75], [mean, standard]).item()
         unit = max(spread, (LEAST_UNIT + LEAST_UNIT_WITH_ENDINGS * terminates) * abs(centre))
         self.reward = (batch["reward"] - centre) / unit * ~batch["is_first"]
         self.sequel_reward = (batch["sequel_reward"] - centre) / unit
@@ -323,10 +328,14 @@ def observe(net, batch, noise, task):
             D.Normal(d.loc.detach(), d.scale.detach()) for d in (prior, posterior)
         )
         goes_on = D.Bernoulli(logits=net.head("world.continuation_head", h, 1)[:, 0])
-        final, usual = (net.surprise(name, h, task.reward[:, t]) for name in REWARD_HEADS)
+        reward, damped = task.reward[:, t], h.clone()
+        damped.register_hook(lambda gradient: REWARD_GRADIENT * gradient)
+        final = net.surprise("world.final_reward_head", h, reward)
+        usual = net.surprise("world.reward_head", damped, reward)
         losses = {
             "gates": net.gates().sum().expand(len(h)),
             "reward": torch.where(row["is_terminal"], final, usual),
+            "observed_reward": net.surprise("world.observed_reward_head", state, reward),
             "continuation": -goes_on.log_prob((~row["is_terminal"]).double()),
             "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=FREE_NATS),
             "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=FREE_NATS),
@@ -388,8 +397,7 @@ def imagine(net, starts, alive, noise, task):
     usual, mean = net.w["terms.ensemble.mean_disagreement"], spread.detach().mean()
     usual = towards(usual, mean, EXPLORING_RATE) if usual else mean
     statistics = {"terms.ensemble.mean_disagreement": usual}
-    sparseness = (2 * (1 - task.unrewarded).sqrt()).clamp(0.1, 1)
-    bonus = BONUS * task.unrewarded**FADING_POWER / sparseness * (spread / usual - 1)
+    bonus = BONUS * task.unrewarded**FADING_POWER * (spread / usual - 1)
     lives = (net.head("world.continuation_head", h, 1)[..., 0].sigmoid() + LEAST_RISK).clamp(max=1)
     reward = towards(*(net.mean(name, h) for name in REWARD_HEADS), lives) + bonus
     returns = [None] * horizon + [value[horizon]]
@@ -402,14 +410,18 @@ def imagine(net, starts, alive, noise, task):
     )
     scale = (low_high[1] - low_high[0]).clamp(min=1)
 
-    actor, critic, error, weight, gain = 0, 0, 0, 1, net.w["log_alpha"]
+    actor, error, weight, weights, gain = 0, 0, 1, [], net.w["log_alpha"]
     alpha, alive = ENTROPY * gain.exp(), alive.flatten()
     for i, (_, log_prob, entropy) in enumerate(decisions):
         weight = weight * task.discount * (lives[i].detach() if i else alive)
         advantage = (returns[i] - value[i]).detach()
         actor -= weight * ((returns[i] + log_prob * advantage) / scale + alpha * entropy) / horizon
-        critic += weight * net.critic_loss(states[i], returns[i], seen.median()) / horizon
         error += (weight * advantage).mean() / horizon
+        weights.append(weight)
+    median = value[:horizon].detach().median()
+    pull = min(1, max(CENTRING, ((median - net.w["baseline"]) / net.value_unit()) ** 2))
+    net.centre = error + towards(net.w["baseline"], median, pull)
+    critic = (torch.stack(weights) * net.critic_loss(states[:horizon], seen)).mean(0)
     statistics["baseline"] = net.w["baseline"] + BASELINE_RATE * error
     statistics |= holding(net.w, value[0][alive].detach(), task)
     metrics = {
@@ -470,7 +482,7 @@ def replay_value(net, batch, states, imagined, task):
         real = torch.where(batch["is_terminal"][:, t + 2], task.afterlife, real)
         real = task.reward[:, t + 2] + task.discount * real
         floored = towards(target, real, share).maximum(bootstrap[t] - REGRET * net.value_unit())
-        losses.insert(0, ~last[:, t + 1] * net.critic_loss(states[t], floored, imagined.median()))
+        losses.insert(0, ~last[:, t + 1] * net.critic_loss(states[t], floored))
     return torch.stack(losses)
 
 

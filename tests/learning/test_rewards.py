@@ -16,6 +16,13 @@ FIRST = torch.tensor([True, False, False, False, False])
 NEVER = torch.zeros(5, dtype=torch.bool)
 
 
+@pytest.mark.parametrize("size", [1e-15, 1, 1e30])
+def test_sparse_rewards_count_in_their_standard_deviation(size):
+    reward = size * torch.tensor([99.0, 0, 0, 0, 8])
+    scale = START.updated(reward, FIRST, NEVER, 0.4, True, sparse=1.0)
+    assert float(scale.spread) / size == pytest.approx(12**0.5, rel=1e-4)
+
+
 def test_the_scale_is_a_plain_average_at_first_and_leaves_first_rows_out():
     scale = START.updated(torch.tensor([0.0, 1, 2, 3, 10]), FIRST, NEVER, 0.4, True)
     assert list(scale) == [4, 3, 1, 0]
