@@ -245,9 +245,10 @@ class Objective:
         if agent.world.encoder.gated:
             losses["gates"] = agent.world.encoder.gates().sum().expand_as(steps.reward)
         metrics = {"model/kl": losses["dynamics"].detach().mean()}
-        losses = {name: x.view(shape) for name, x in losses.items() if agent.loss_weights[name]}
-        for name in losses.keys() & {"dynamics", "representation"}:
+        for name in ("dynamics", "representation"):
             losses[name] = world_model.with_free_nats(self.config, losses[name])
+        losses = {world_model.apart_from_terms(self.config, k): x for k, x in losses.items()}
+        losses = {name: x.view(shape) for name, x in losses.items() if agent.loss_weights[name]}
         if agent.user_terms:
             steps = tree_map(lambda rows: rows.unflatten(0, shape), steps)
             losses |= {name: term(agent.world, steps) for name, term in agent.user_terms.items()}

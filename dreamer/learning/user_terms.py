@@ -1,6 +1,5 @@
 """The user's own losses, built from the factories that the config names."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,14 +9,11 @@ from dreamer.errors import DreamerError
 from dreamer.learning.world_model import Steps
 from dreamer.models.user_parts import UserPart, read_fields, unpack, user_shape
 from dreamer.models.world import WorldModel
-from dreamer.settings.algorithm import LossWeights, TermConfig
+from dreamer.settings.algorithm import TermConfig
 from dreamer.spaces import Spaces
 
-OUR_LOSSES = {field.name for field in dataclasses.fields(LossWeights)} | {
-    "mask",
-    "cloning",
-    "total",
-}
+# The world model's losses give way to the user's names, so a new one breaks no program.
+RESERVED = ("actor", "critic", "replay_value", "cloning", "total")
 
 
 class Sizes(NamedTuple):
@@ -56,7 +52,7 @@ def build_user_terms(
     """Those that have a weight above 0."""
     terms = nn.ModuleDict()
     for name in sorted(configs):  # The optimiser's state is stored in this order.
-        if name in OUR_LOSSES:
+        if name in RESERVED:
             raise DreamerError(f"learner.terms.{name} is the name of a built-in loss. Rename it.")
         if configs[name].weight:
             # Past `add_module`, which refuses such names as `values` and `train`.

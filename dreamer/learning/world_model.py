@@ -83,6 +83,11 @@ def emphasis(correlations: Tensor, limit: float, white_below: float) -> Tensor:
     return 1 - white * (1 - limit / white.sum().clamp(min=limit))
 
 
+def apart_from_terms(config: LearnerConfig, name: str) -> str:
+    """What a built-in loss is called, given the names of the user's."""
+    return f"builtin.{name}" if name in config.terms else name
+
+
 def loss_weights(model: ModelConfig, config: LearnerConfig, spaces: Spaces) -> dict[str, float]:
     """Of every loss of the objective, by name."""
     weights = dataclasses.asdict(config.weights)
@@ -96,4 +101,5 @@ def loss_weights(model: ModelConfig, config: LearnerConfig, spaces: Spaces) -> d
         weights["representation"] *= config.image_compression
     if model.image.objective != "reconstruction":
         weights["image"] *= VIDEO_WEIGHT
+    weights = {apart_from_terms(config, name): weight for name, weight in weights.items()}
     return weights | {name: term.weight for name, term in config.terms.items()}

@@ -149,7 +149,7 @@ def test_a_term_of_weight_zero_is_not_built():
         ("model.encoders.vector=own_parts:no_module", "must return a torch.nn.Module"),
         ("model.encoders.vector=own_parts:too_narrow", r"cannot read .*\['N', 5\]"),
         ("model.encoders.image=own_parts:unflattened", r"gave \[2, 2, 62, 62\].*Flatten"),
-        ("learner.terms.reward.factory=own_parts:FeatureSize", "built-in loss"),
+        ("learner.terms.critic.factory=own_parts:FeatureSize", "built-in loss"),
         ("learner.terms.x.factory=own_parts:Number", "tensor of floats, not float"),
         ("learner.terms.x.weight=2", "learner.terms.x.factory is missing"),
     ],
@@ -157,3 +157,15 @@ def test_a_term_of_weight_zero_is_not_built():
 def test_a_mistake_is_named(setting, message):
     with pytest.raises(DreamerError, match=message):
         update(make_learner(setting, spaces=MIXED_SPACES), 0)
+
+
+def test_a_term_may_have_the_name_of_one_of_the_world_models_losses():
+    def outcome(name):
+        term = f"learner.terms.{name}"
+        learner = awaken(make_learner(f"{term}.factory=own_parts:FeatureSize", f"{term}.weight=3"))
+        return learner.objective(random_batch(learner), learner.noise(0))
+
+    apart, clashing = outcome("own"), outcome("history")
+    assert torch.equal(clashing.total, apart.total)
+    assert clashing.metrics["loss/history"] == apart.metrics["loss/own"]
+    assert clashing.metrics["loss/builtin.history"] == apart.metrics["loss/history"]

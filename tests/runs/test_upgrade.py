@@ -45,7 +45,7 @@ def stored(request, tmp_path):
 def with_the_old_reward_unit(monkeypatch):
     """Up to format 2, it was a running root mean square. Nothing else in an update has changed."""
 
-    def updated(scale, reward, is_first, is_terminal, rate, centred):
+    def updated(scale, reward, is_first, is_terminal, rate, centred, sparse):
         square = scale.spread.square().lerp(reward.square().mean(), 1 / (scale.batches + 1))
         return scale._replace(spread=square.sqrt())
 
