@@ -12,6 +12,7 @@ class LoneReward:
 
     It stays the best or the worst by far, so the agent still seeks or shuns it. As soon as another
     comes near it, both count in full. While all the others are equal, it counts in full at once.
+    So does one that terminates an episode: that is a prize or a crash, and may not come again soon.
     """
 
     def __init__(self, reach: float) -> None:
@@ -23,7 +24,7 @@ class LoneReward:
         ordered = np.sort(np.concatenate([self._extremes, rewards[~is_first]]))
         self._extremes = np.delete(ordered, np.s_[2:-2])
 
-    def apply(self, rewards: np.ndarray, is_first: np.ndarray) -> None:
+    def apply(self, rewards: np.ndarray, is_first: np.ndarray, is_terminal: np.ndarray) -> None:
         """In place."""
         if len(self._extremes) < 4:
             return
@@ -32,8 +33,10 @@ class LoneReward:
         least, most = low - margin, high + margin
         if not margin or least <= lowest <= highest <= most:
             return
-        np.clip(rewards, least, most, out=rewards, where=~is_first)
-        for lone in {x for x in (lowest, highest) if not least <= x <= most} - self._told:
+        held = ~is_first & ~is_terminal & ((rewards < least) | (rewards > most))
+        lone_ones = set(rewards[held].tolist())
+        np.clip(rewards, least, most, out=rewards, where=held)
+        for lone in lone_ones - self._told:
             self._told.add(lone)
             log.warning(
                 "One step paid %g, and all others from %g to %g. It may be a glitch, so it counts "

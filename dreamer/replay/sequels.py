@@ -21,14 +21,14 @@ def sequels(
     storage, own = replay.storage, np.minimum(*index)[:, -1:] >= 0
     rows = RowIndex(index.stream[:, -1:] * own, index.serial[:, -1:] + np.arange(length + 1))
     positions = storage.positions(rows)
-    reward, is_first = (
-        storage.columns[key].take(positions[:, 1:]) for key in ("reward", "is_first")
+    reward, is_first, is_terminal = (
+        storage.columns[key].take(positions[:, 1:]) for key in ("reward", "is_first", "is_terminal")
     )
     follows = own & ~is_first & (rows.serial[:, 1:] < storage.cursor[rows.stream])
     counts = np.logical_and.accumulate(follows, 1)
     steps = counts.sum(1)
     if replay.cap:
-        replay.cap.apply(reward, ~counts)
+        replay.cap.apply(reward, ~counts, is_terminal)
     found = {"sequel_reward": reward * counts, "sequel_steps": steps.astype(np.float32)}
     reached = positions[np.arange(len(steps)), steps]
     for key in ("h", "z", "is_terminal"):

@@ -11,6 +11,9 @@ from dreamer.records import Column, allocate
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.storage import Storage
 
+REWARD_LAYOUT = dict.fromkeys(("is_first", "is_terminal"), Column((), torch.bool))
+REWARD_LAYOUT["reward"] = Column((), torch.float32)
+
 
 @pytest.mark.parametrize("freak", [1e12, -1e6, 3e38, np.inf])
 def test_a_freak_observation_stays_out_of_the_moments_from_the_first_batch_on(freak):
@@ -59,7 +62,7 @@ def test_rare_events_and_heavy_tails_count_in_the_moments():
     ],
 )
 def test_a_lone_reward_is_held_to_ten_ranges_until_it_comes_again(usual, rare, trained, caplog):
-    layout = {"reward": Column((), torch.float32), "is_first": Column((), torch.bool)}
+    layout = REWARD_LAYOUT
     others = [*usual * 10][: 19 - len(rare)]
     rows = allocate(layout, (20, 1))
     rows["reward"][:, 0], rows["is_first"][0] = torch.tensor([0, *rare, *others]), True
@@ -73,3 +76,13 @@ def test_a_lone_reward_is_held_to_ten_ranges_until_it_comes_again(usual, rare, t
     assert len(caplog.messages) == 2 * len(held)  # Each buffer says it once.
     for paid, counted in held:
         assert re.search(f"paid {paid:g},.* counts as {counted:g} ", caplog.text)
+
+
+def test_a_lone_reward_that_terminates_an_episode_counts_in_full(caplog):
+    rows = allocate(REWARD_LAYOUT, (6, 1))
+    rows["reward"][:, 0] = torch.tensor([0, -1, -2, -1, -2, 500])
+    rows["is_first"][0] = rows["is_terminal"][5] = True
+    replay = ReplayBuffer(Storage(REWARD_LAYOUT, 1, 6), 6, lone_reward=10)
+    replay.append(0, rows)
+    assert replay.sample(1)[0]["reward"][0, -1] == 500
+    assert not caplog.messages
