@@ -5,6 +5,7 @@ Make the other with `git worktree add ../before COMMIT`. Only CPU time holds on 
 
 import argparse
 import importlib
+import json
 import os
 import statistics
 import subprocess
@@ -16,12 +17,20 @@ HERE = Path(__file__).resolve().parents[1]
 TURN_SECONDS = 0.3
 
 
-def serve(recipe: str, cores: int, cpu_time: bool) -> None:
-    """Take a turn for each line of input, with the code of the checkout that it runs in."""
+def serve(recipe: str, cores: int, cpu_time: bool, recipes: str | None) -> None:
+    """Take a turn for each line of input, with the code of the checkout that it runs in.
+
+    `recipes` is the recipes.json of an earlier checkout, to use in place of its own.
+    """
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     sys.path[:0] = [".", "benchmarks"]
-    from updates import Placement, make_learner, random_batch
+    from updates import RECIPES, Placement, make_learner, random_batch
 
+    if recipes:
+        from dreamer.settings.upgrade import upgrade
+
+        for name, config in json.loads(Path(recipes).read_text()).items():
+            RECIPES[name] = upgrade({"config": config})["config"]
     devices = sys.modules[Placement.__module__]  # Wherever that checkout keeps them.
     package = "kernels" if Path("dreamer/kernels").exists() else "learning"
     execution = importlib.import_module(f"dreamer.{package}.execution")
@@ -41,17 +50,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("others", type=Path, nargs="+", help="the other checkouts")
     parser.add_argument("--recipe", default="fast", help="a key of recipes.json")
+    parser.add_argument("--same", action="store_true", help="in the first other's sizes and terms")
     parser.add_argument("--cores", type=int, default=1)
     parser.add_argument("--cpu-time", action="store_true", help="in place of the clock's")
     parser.add_argument("--rounds", type=int, default=20)
     options = parser.parse_args()
-    trees, arguments = [HERE, *options.others], (options.recipe, options.cores, options.cpu_time)
-    script = f"import runpy; runpy.run_path({str(Path(__file__).resolve())!r})['serve']{arguments}"
-    pipe = subprocess.PIPE
-    children = [
-        subprocess.Popen([sys.executable, "-c", script], cwd=x, stdin=pipe, stdout=pipe, text=True)
-        for x in trees
-    ]
+    trees, theirs = [HERE, *options.others], options.others[0].resolve() / "benchmarks/recipes.json"
+
+    def start(tree: Path) -> subprocess.Popen[str]:
+        recipes = str(theirs) if options.same and tree == HERE else None
+        arguments = (options.recipe, options.cores, options.cpu_time, recipes)
+        script = f"import runpy; runpy.run_path({os.path.abspath(__file__)!r})['serve']{arguments}"
+        command, pipe = [sys.executable, "-c", script], subprocess.PIPE
+        return subprocess.Popen(command, cwd=tree, stdin=pipe, stdout=pipe, text=True)
+
+    children = [*map(start, trees)]
 
     def turn(child: subprocess.Popen[str]) -> float:
         assert child.stdin

@@ -30,21 +30,24 @@ class Replayed:
 
     def __init__(self, written: UpdateFunction, learner: Learner, threads: int) -> None:
         self._written, self._learner, self._threads = written, learner, threads
-        self._functions: dict[Hashable, UpdateFunction] = {}  # By the layout of their arguments.
+        # By the layout of their arguments. One that finds an edit returns None.
+        self._replays: dict[Hashable, Callable[..., Update | None] | None] = {}
         self._resting = 0
 
     def __call__(self, batch: Mapping[str, Tensor], noise: Noise) -> Update:
         self._resting = max(self._resting - 1, 0)
         watched = torch.autograd._profiler_enabled() or torch.is_anomaly_enabled()
         early = float(self._learner.optimisers["model"].steps) < FIRST
-        if early or watched or self._resting or self._is_edited() or self._learner.guard.waiting:
+        if early or watched or self._resting or self._learner.guard.waiting:
             return self._written(batch, noise)
         layout = (*batch, *((x.shape, x.dtype) for x in (*batch.values(), *noise)))
-        if layout not in self._functions:
-            self._functions[layout] = self._written
+        if replay := self._replays.get(layout):
+            return replay(batch, noise) or self._written(batch, noise)
+        if not self._is_edited() and not self._learner.guard.waiting and layout not in self._replays:
+            self._replays[layout] = None
             if self._may_record():
                 return self._record(layout, batch, noise)
-        return self._functions[layout](batch, noise)
+        return self._written(batch, noise)
 
     @cached_property
     def _guard(self) -> Guard:
@@ -56,7 +59,7 @@ class Replayed:
     def _is_edited(self) -> bool:
         self._guard.step()
         if self._guard.waiting:
-            self._functions.clear()
+            self._replays.clear()
             self._resting = REST
         return bool(self._resting)
 
@@ -89,11 +92,11 @@ class Replayed:
         del update, before
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # The heap that the update used will now lie idle.
-        replay = recorder.replay(self._threads)
+        replay = recorder.replay(self._threads, self._is_edited)
 
-        def replayed(batch: Mapping[str, Tensor], noise: Noise) -> Update:
+        def replayed(batch: Mapping[str, Tensor], noise: Noise) -> Update | None:
             torch._foreach_copy_(fixed, [*batch.values(), *noise])
             return replay()
 
-        self._functions[layout] = replayed
-        return replayed(batch, noise)
+        self._replays[layout] = replayed
+        return replayed(batch, noise) or self._written(batch, noise)

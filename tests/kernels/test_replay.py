@@ -82,7 +82,7 @@ def test_a_replay_on_new_values_gives_what_torch_gives(name):
                 results = function(*fixed)
             assert recorder.problem is None
             recorder.lay_out(results)
-            replayed = recorder.replay(threads=1 + seed % 2)
+            replayed = recorder.replay(1 + seed % 2, is_stale=bool)
             for _ in range(2):
                 torch._foreach_copy_(fixed, inputs(shape, random.Random(seed)))
                 actual, expected = replayed(), function(*fixed)

@@ -1,11 +1,10 @@
 """Turns a graph into instructions: gives each value its memory, and runs the passes."""
 
-import ctypes
 import math
 import weakref
-from array import array
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +13,25 @@ from torch import Tensor
 from dreamer.kernels.fusion.build import kernels
 from dreamer.kernels.fusion.graph import Columns, Graph, Node, Place
 from dreamer.kernels.fusion.memory import first_fit
-from dreamer.kernels.fusion.recording import Action, perform, unrecorded
+from dreamer.kernels.fusion.recording import Work, perform, unrecorded
 from dreamer.kernels.fusion.rewrites import passes, read_by
 
 # As `Instruction` in native/program.h has it.
-INSTRUCTION = np.dtype([("integers", np.int64, 12), ("numbers", np.float32, 2)])
+INSTRUCTION = np.dtype([("integers", np.int64, 13), ("numbers", np.float32, 2)])
 PART_COLUMNS = 64  # Of a weight's gradient, for one thread at a time.
 # Floats. The allocator would give such a tape back, and each update would fault its pages in.
 LARGE_TAPE = 1 << 22
+PAIRED_AT_ONCE = 1 << 15  # Floats of paired weights, for one thread at a time.
+
+
+class _Pass(NamedTuple):
+    instructions: np.ndarray
+    per_tile: int  # So many come first, and then the totals.
+    turns: int  # Of the products' inner loops.
+    paired_size: int  # Of the weights in bfloat16 pairs, in floats.
+    operand_columns: int  # Of the largest operand in such pairs.
+    constants: list[Tensor]
+    gradients: list[Tensor]
 
 
 class Assembly:
@@ -47,20 +57,14 @@ class Assembly:
             self._tape_columns += self._graph.width(value)
         self._scratch_columns = max(self._allocate(forward), self._allocate(backward))
         self._tensors: list[Hashable] = []
-        self._passes = [
-            (np.array([*map(self._encode, nodes + sums)], INSTRUCTION), len(nodes), len(sums))
-            for nodes, sums in ((forward, []), (backward, totals))
-        ]
         # Aliases keep the memory alive, whatever happens to the parameters.
         self._constants = [tensor.detach() for tensor in graph.constants]
-        self._table = array("q")
-        for name in self._tensors:
-            self._table.extend(
-                (self._constants[name].data_ptr() if isinstance(name, int) else 0, 0, 0)
-            )
-        self._entries = {name: 3 * index for index, name in enumerate(self._tensors)}
+        self._passes = [self._pass(forward, []), self._pass(backward, totals)]
+        self._table = np.zeros((len(self._tensors), 3), np.int64)
+        for entry, name in zip(self._table, self._tensors, strict=True):
+            entry[0] = self._constants[name].data_ptr() if isinstance(name, int) else 0
+        self._entries = {name: index for index, name in enumerate(self._tensors)}
         self._spare_tapes: list[np.ndarray] = []
-        self._heads = [(each.ctypes.data, *counts) for each, *counts in self._passes]
 
     def new_tape(self, steps: int, rows: int, threads: int) -> Tensor:
         """[tiles, steps, columns, rows of a tile]. Wide ones are faster, if each thread has one."""
@@ -77,33 +81,65 @@ class Assembly:
 
     def run(
         self,
-        tensors: Mapping[Hashable, Tensor],
+        reads: Mapping[Hashable, Tensor],
+        writes: Mapping[Hashable, Tensor],
         rows: int,
         tape: Tensor,
         threads: int,
         backward: bool = False,
     ) -> None:
-        """`tensors` are those that the pass names, each with steps * rows equal parts."""
-        used = {
-            name: x.float().contiguous() for name, x in tensors.items() if name in self._entries
-        }
-        perform(self._prepare, used, rows, tape, threads, backward)
+        """The tensors are those that the pass names, each with steps * rows equal parts."""
+        own = self._passes[backward]
+        reads = {key: x.float().contiguous() for key, x in reads.items() if key in self._entries}
+        writes = {key: x for key, x in writes.items() if key in self._entries}
+        paired = torch.empty(own.paired_size, dtype=torch.float32)
+        pairings = min(-(-own.paired_size // PAIRED_AT_ONCE), 4 * threads)
+        read, written = [*reads.values(), *own.constants, paired], [*writes.values(), tape]
+        perform(
+            self._prepare,
+            (reads | writes, rows, tape, paired, backward),
+            threads,
+            Work("pair_weights", pairings, own.constants, [paired]),
+            Work("run_tiles", min(len(tape), 16 * threads), read, written),
+            Work("add_total", len(own.instructions) - own.per_tile, [tape], own.gradients),
+        )
 
     def _prepare(
-        self, tensors: dict[Hashable, Tensor], rows: int, tape: Tensor, threads: int, backward: bool
-    ) -> Action:
-        _, steps, _, tile = tape.shape
-        table = self._table[:]
+        self, tensors: dict[Hashable, Tensor], rows: int, tape: Tensor, paired: Tensor, back: bool
+    ) -> list[np.ndarray]:
+        (_, steps, _, tile), own, table = tape.shape, self._passes[back], self._table.copy()
         for name, tensor in tensors.items():
-            entry, size = self._entries[name], tensor.numel() // steps
-            table[entry : entry + 3] = array("q", (tensor.data_ptr(), size, size // rows))
-        job = array("q", self._heads[backward])  # As `Job` in native/program.h has it.
-        job.extend(
-            (self._scratch_columns, self._tape_columns, steps, rows, tile, backward, threads)
+            size = tensor.numel() // steps
+            table[self._entries[name]] = tensor.data_ptr(), size, size // rows
+        job = (  # As `Job` in native/program.h has it.
+            *(own.instructions.ctypes.data, own.per_tile, own.turns),
+            *(self._scratch_columns, own.operand_columns, self._tape_columns),
+            *(steps, rows, tile, back, self._bfloat16),
+            *(paired.data_ptr(), tape.data_ptr(), table.ctypes.data),
         )
-        job.extend((self._bfloat16, tape.data_ptr(), table.buffer_info()[0]))
-        address = ctypes.c_void_p(job.buffer_info()[0])
-        return lambda kept_alive=(job, table): kernels().run_program(address)  # type: ignore[misc]
+        return [np.array(job, np.int64), table]
+
+    def _pass(self, nodes: list[Node], totals: list[Node]) -> _Pass:
+        encoded, turns, paired_size, operand_columns = [], 1, 0, 0
+        for node in nodes + totals:
+            paired = -1
+            if node.operation == "product":
+                assert node.place
+                width, depth = len(node.out or ()), len(node.inputs[0])
+                # Narrow products gain nothing, and the heads' outputs need the precision.
+                if self._bfloat16 and min(width, depth) >= self._lanes and 1 in node.place[2:]:
+                    depth, paired = -(-depth // 2), paired_size
+                    paired_size += depth * width + self._lanes  # Pairing may write past the end.
+                    operand_columns = max(operand_columns, depth)
+                turns += -(-width // 8) * depth
+            encoded.append(self._encode(node, paired))
+        instructions = np.array(encoded, INSTRUCTION)
+        touched = map(self._constants_of, (nodes, totals))
+        return _Pass(instructions, len(nodes), turns, paired_size, operand_columns, *touched)
+
+    def _constants_of(self, nodes: list[Node]) -> list[Tensor]:
+        names = {place.tensor for node in nodes for place in (node.place, node.bias) if place}
+        return [self._constants[name] for name in names if isinstance(name, int)]
 
     def _parts(self, total: Node) -> Iterator[Node]:
         """Tasks for one thread each."""
@@ -141,7 +177,7 @@ class Assembly:
             self._tensors.append(place.tensor)
         return self._tensors.index(place.tensor), *place[1:]
 
-    def _encode(self, node: Node) -> tuple[tuple[int, ...], tuple[float, float]]:
+    def _encode(self, node: Node, paired: int) -> tuple[tuple[int, ...], tuple[float, float]]:
         a, b, *_ = *node.inputs, None, None
         return (
             self._operations.index(node.operation),
@@ -149,4 +185,5 @@ class Assembly:
             *(len(node.out or b or ()), len(a or ())),
             *self._slot(node.place),
             *self._slot(node.bias)[:2],
+            paired,
         ), node.numbers

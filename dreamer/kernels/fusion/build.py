@@ -29,6 +29,7 @@ class BuildError(Exception):
 def kernels() -> ctypes.CDLL:
     library = ctypes.CDLL(str(built_library()))
     library.operations.restype = library.call_names.restype = ctypes.c_char_p
+    library.idle_seconds.restype = ctypes.c_double
     return library
 
 

@@ -1,5 +1,6 @@
 """Torch's small operations on whole tensors, as calls of native/calls.h."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ SHORT_LINE = 8  # Elements. Along fewer, starting a line costs more than reading
 # These, and int64, take one element at a time, so torch is quicker beyond a few thousand.
 SLOW, MOST_SLOW = {"sigmoid", "exp", "log", "log1p", "pow"}, 8192
 MOST_STEPS = 64  # Of a running product, which takes a call for each.
+TASK_SIZE, MOST_TASKS = 1 << 15, 8  # A large call is shared out, in parts of so many elements.
 
 Value = Tensor | float
 Parts = Iterator[tuple[Any, ...]]  # (name in CALLS, out, *operands) for each call
@@ -26,6 +28,11 @@ class Call(NamedTuple):
     sizes: list[int]  # From the innermost axis.
     types: list[torch.dtype]  # Of out, and of each operand.
     strides: list[list[int]]
+
+    @property
+    def tasks(self) -> int:
+        cut = max((n for n, step in zip(self.sizes, self.strides[0], strict=True) if step), default=0)
+        return max(1, min(math.prod(self.sizes) // TASK_SIZE, cut // 16, MOST_TASKS))
 
     def encode(self, addresses: Sequence[int]) -> list[int]:
         """As `Call` in native/calls.h has it."""

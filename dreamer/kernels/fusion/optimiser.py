@@ -1,17 +1,15 @@
-"""`Optimiser.step` in one call of the kernels. It reads its numbers anew at each step."""
+"""`Optimiser.step` in one call of the kernels."""
 
-import ctypes
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dreamer.kernels.fusion.build import kernels
-from dreamer.kernels.fusion.recording import perform
+from dreamer.kernels.fusion.recording import Work, perform, unrecorded
 from dreamer.learning.execution import Function, Plain
 from dreamer.maths import optimiser as plain
 from dreamer.maths import orthogonal
@@ -23,25 +21,20 @@ log = logging.getLogger(__name__)
 PIECE_SIZE = 1 << 14  # Elements for one thread at a time, where any cut will do.
 
 
-class _Step(ctypes.Structure):
-    """As `Step` in native/optimiser.h has it."""
-
-    _fields_ = (("integers", ctypes.c_int64 * 10), ("numbers", ctypes.c_float * 6))
-
-
 def fused_step(optimiser: Optimiser, threads: int, bfloat16: bool) -> Function:
     """This kernel is written by hand, so it stands in only while the torch code agrees with it."""
     in_torch = Plain().optimiser_step(optimiser, torch.float32)
 
     def checked() -> Function:
-        if _steps_alike(optimiser):
-            return FusedStep(optimiser, threads, bfloat16)
+        with unrecorded():
+            if _steps_alike(optimiser):
+                return FusedStep(optimiser, threads, bfloat16)
         log.warning("Optimiser.step has been edited, so it runs in plain torch.")
         return in_torch
 
     # No instance is among the roots, so a schedule of learning rates keeps the kernel.
     guard = Guard({"Optimiser": Optimiser}, None, called=("step",))
-    return partial(perform, partial(partial, guard.stepping(checked, in_torch)))
+    return guard.stepping(checked, in_torch)
 
 
 def _steps_alike(optimiser: Optimiser) -> bool:
@@ -67,29 +60,31 @@ class FusedStep:
         self._threads, self._bfloat16 = threads, bfloat16 and kernels().gains_from_bfloat16()
 
     def __call__(self, apply: Tensor) -> None:
-        if not apply:
-            return
-        optimiser, config = self._optimiser, self._optimiser.config
-        layout = (config.rule, plain.MUON_MIN_SIDE, *map(Tensor.data_ptr, optimiser.parameters))
-        if layout != self._layout:
-            # The costliest first, so that the threads finish together.
-            pieces = sorted(self._cut(), key=lambda p: -p[2] * p[3] * (min(p[2:4]) if p[4] else 1))
-            self._layout, self._pieces = layout, np.array(pieces, np.int64)
-        steps = float(optimiser.steps)
-        warmed = min(steps / config.warmup, 1) if config.warmup else 1
-        rate = optimiser.lr * float(optimiser.lr_scale) * warmed
-        beta1, beta2, quintics = plain.BETA1, plain.BETA2, np.array(orthogonal.QUINTICS, np.float32)
+        optimiser = self._optimiser
+        addresses = map(Tensor.data_ptr, optimiser.parameters)
+        with unrecorded():
+            if (layout := (optimiser.config.rule, plain.MUON_MIN_SIDE, *addresses)) != self._layout:
+                # The costliest first, so that the threads finish together.
+                pieces = sorted(self._cut(), key=lambda p: -p[2] * p[3] * (min(p[2:4]) if p[4] else 1))
+                self._layout, self._pieces = layout, np.array(pieces, np.int64)
+        reads = [apply, optimiser.gradient, optimiser.steps, optimiser.lr_scale]
+        writes = [optimiser.momentum, optimiser.square, *optimiser.parameters]
+        work = Work("step_piece", len(self._pieces), reads, writes)
+        perform(self._prepare, (apply,), self._threads, work)
+        optimiser.steps.add_(apply)
+
+    def _prepare(self, apply: Tensor) -> list[np.ndarray]:
+        """As `Step` in native/optimiser.h has it."""
+        own, config = self._optimiser, self._optimiser.config
+        quintics = np.array(orthogonal.QUINTICS, np.float32)
         integers = (
-            *(self._pieces.ctypes.data, len(self._pieces), self._threads, config.rule == "laprop"),
-            *(len(quintics), self._bfloat16, optimiser.gradient.data_ptr(), quintics.ctypes.data),
-            *(optimiser.momentum.data_ptr(), optimiser.square.data_ptr()),
+            *(self._pieces.ctypes.data, config.rule == "laprop", len(quintics), self._bfloat16),
+            *(config.warmup, apply.data_ptr(), own.gradient.data_ptr(), quintics.ctypes.data),
+            *map(Tensor.data_ptr, (own.steps, own.lr_scale, own.momentum, own.square)),
         )
-        numbers = (
-            *(1 - beta1, 1 - beta2, 1 - beta2 ** (steps + 1), config.epsilon),
-            *(rate / (1 - beta1 ** (steps + 1)), rate * plain.MUON_STEP_RMS),
-        )
-        kernels().step_optimiser(ctypes.byref(_Step(integers, numbers)))
-        optimiser.steps.fill_(steps + 1)
+        numbers = (own.lr, plain.BETA1, plain.BETA2, config.epsilon, plain.MUON_STEP_RMS)
+        step = np.append(np.array(integers, np.int64), np.array(numbers, float).view(np.int64))
+        return [step, quintics, self._pieces]
 
     def _cut(self) -> Iterator[tuple[int, ...]]:
         """The fields of each `Piece`."""

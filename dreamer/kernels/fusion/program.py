@@ -72,9 +72,8 @@ class Program:
             carried = _empty(steps + 1, *inputs[0].shape)
             carried[0] = inputs[0]
             inputs, outputs = (carried[:-1], *inputs[1:]), [carried[1:], *outputs]
-        tensors = _named("input", inputs) | _named("output", outputs)
         tape = self._assembly.new_tape(steps, rows, self._threads)
-        self._assembly.run(tensors, rows, tape, self._threads)
+        self._assembly.run(_named("input", inputs), _named("output", outputs), rows, tape, self._threads)
         return tuple(outputs), tape
 
     def backward(
@@ -83,13 +82,13 @@ class Program:
         """The gradients of the inputs, whose `shapes` are given."""
         steps, rows = self._steps_and_rows(leading)
         gradients = [_empty(*s) if w else None for s, w in zip(shapes, self._wanted, strict=True)]
-        tensors = _named("output", upstream) | _named("input", gradients)
+        reads, writes = _named("output", upstream), _named("input", gradients)
         if self._recurrent and self._wanted[0]:
             carried = _empty(steps + 1, *shapes[0])
             carried[-1] = 0
-            tensors |= {"carried": carried[1:], "input 0": carried[:-1]}
+            reads["carried"], writes["input 0"] = carried[1:], carried[:-1]
             gradients[0] = carried[0]
-        self._assembly.run(tensors, rows, tape, self._threads, backward=True)
+        self._assembly.run(reads, writes, rows, tape, self._threads, backward=True)
         return gradients
 
     def _steps_and_rows(self, leading: torch.Size) -> tuple[int, int]:

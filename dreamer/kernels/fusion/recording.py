@@ -3,13 +3,11 @@
 Tensors that it makes get fixed places in one block of memory. All others stay where they are.
 """
 
-import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +16,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch as dispatch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from dreamer.kernels.fusion.build import kernels
 from dreamer.kernels.fusion.calls import Call, calls_for
-from dreamer.kernels.fusion.memory import first_fit
+from dreamer.kernels.fusion.schedule import Schedule, Stage, dependencies, groups
 
-Action = Callable[[], object]
+Tensors = list[Tensor]
 
 ALIGNMENT = 64
 # These hand a tensor's values to Python, and no operation of ATen shows it.
@@ -34,14 +31,29 @@ UNREPEATABLE = {
 }
 
 
-def perform(prepare: Callable[..., Action], *arguments: Any) -> None:
-    """Do `prepare(*arguments)()`. A recording prepares it once, and does not look into it."""
+class Work(NamedTuple):
+    """A stage of the library's, and all tensors that it touches."""
+
+    task: str
+    tasks: int
+    reads: Sequence[Tensor]
+    writes: Sequence[Tensor]
+
+
+def perform(prepare: Callable[..., Any], arguments: Any, threads: int, *works: Work) -> None:
+    """`prepare(*arguments)` gives arrays: the stages' argument, and those that it points to.
+
+    A recording calls it once more, with the tensors in their fixed places.
+    """
+    works = tuple(work for work in works if work.tasks)
     if recorder := _recorder():
         with unrecorded():
-            recorder.add(prepare, arguments)
-            prepare(*arguments)()
-    else:
-        prepare(*arguments)()
+            for work in works:
+                recorder.add(work._replace(reads=(), writes=()), (prepare, arguments), *work[2:])
+            return perform(prepare, arguments, threads, *works)
+    arrays = prepare(*arguments)
+    for work in works:
+        Stage(work.task, arrays[0], work.tasks).run(threads)
 
 
 def unrecorded() -> Any:
@@ -54,13 +66,11 @@ def _recorder() -> "Recorder | None":
     return mode if isinstance(mode, Recorder) else None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Block:
-    """The storage of a tensor that the code has made. Times count recorded steps."""
+    """The storage of a tensor that the code has made."""
 
-    size: int
-    first: int
-    last: int
+    size: int = 0
     start: int = 0
 
 
@@ -75,6 +85,13 @@ class _Place:
     offset: int
 
 
+class _Step(NamedTuple):
+    action: Call | Work | Callable[..., None]
+    arguments: Any
+    reads: set[Hashable]  # Blocks, and other storages.
+    writes: set[Hashable]
+
+
 class Recorder(dispatch.TorchDispatchMode):
     """Inside `watching`, code runs as ever. With no `problem`, it can then be replayed."""
 
@@ -82,7 +99,7 @@ class Recorder(dispatch.TorchDispatchMode):
         super().__init__()
         self.problem: str | None = None
         self.copied_bytes = 0  # The results of what torch will still do, which a replay must move.
-        self._steps: list[tuple[Call | Callable[..., Action], Any]] = []
+        self._steps: list[_Step] = []
         self._blocks: dict[StorageWeakRef, _Block] = {}
         self._overwritten: dict[StorageWeakRef, tuple[Any, Any]] = {}  # A storage, and its copy.
 
@@ -116,8 +133,8 @@ class Recorder(dispatch.TorchDispatchMode):
             func = torch.ops.aten.clone.default
         if self.problem or func.is_view:
             return func(*args, **kwargs)
-        if func._schema.is_mutable:
-            self._keep_what_is_overwritten(func, args, kwargs)
+        changed = _changed_by(func, args, kwargs) if func._schema.is_mutable else []
+        self._keep(changed)
         result = func(*args, **kwargs)
         inputs, results = _tensors((*args, *kwargs.values())), _tensors(result)
         name = func.overloadpacket.__name__
@@ -130,12 +147,20 @@ class Recorder(dispatch.TorchDispatchMode):
         elif not all(map(_is_ordinary, inputs + results)):
             self.problem = f"an unusual tensor in {name}"
         elif torch.Tag.inplace_view not in func.tags:
-            self._add_operation(func, args, kwargs, result, {*map(_storage, inputs)})
+            self._add_operation(func, args, kwargs, result, inputs, changed)
         return result
 
-    def add(self, step: Callable[..., Action], arguments: Any) -> None:
-        if not self.problem:
-            self._steps.append((step, tree_map_only(Tensor, self._place, arguments)))
+    def add(
+        self, action: Any, arguments: Any, reads: Sequence[Tensor], writes: Sequence[Tensor]
+    ) -> None:
+        def storages(tensors: Sequence[Tensor]) -> set[Hashable]:
+            return {self._blocks.get(key, key) for key in map(_storage, tensors)}
+
+        if isinstance(action, Call):  # Pytrees would double the time of a recording.
+            placed = [*map(self._place, arguments)]
+        else:
+            placed = tree_map_only(Tensor, self._place, arguments)
+        self._steps.append(_Step(action, placed, storages(reads), storages(writes)))
 
     def undo(self) -> None:
         """Put back the tensors that torch's operations have changed in place."""
@@ -146,17 +171,18 @@ class Recorder(dispatch.TorchDispatchMode):
     def lay_out(self, outputs: Any) -> int:
         """Give each tensor its place, and keep `outputs`. Returns the bytes that a replay needs."""
         self._outputs = tree_map_only(Tensor, self._place, outputs)
-        blocks = self._blocks.values()
-        starts, self._size = first_fit(
-            (-(-block.size // ALIGNMENT) * ALIGNMENT, block.first, block.last) for block in blocks
-        )
-        for block, start in zip(blocks, starts, strict=True):
-            block.start = start
+        self._size = 0
+        for block in self._blocks.values():  # Sharing memory would make stages wait for each other.
+            block.start = self._size
+            self._size += -(-block.size // ALIGNMENT) * ALIGNMENT
         return self._size
 
-    def replay(self, threads: int) -> Callable[[], Any]:
-        """A function that does it all again, and returns copies of the outputs."""
-        memory = torch.zeros(self._size + ALIGNMENT, dtype=torch.uint8)
+    def replay(self, threads: int, is_stale: Callable[[], bool]) -> Callable[[], Any]:
+        """A function that does it all again, and returns copies of the outputs.
+
+        It asks `is_stale` while the first stages run. If so, it changes nothing and returns None.
+        """
+        memory, kept = torch.zeros(self._size + ALIGNMENT, dtype=torch.uint8), []
 
         def tensor(x: _Place) -> Tensor:
             offset = x.block.start // x.dtype.itemsize + x.offset
@@ -167,56 +193,65 @@ class Recorder(dispatch.TorchDispatchMode):
                 return x.data_ptr()
             return memory.data_ptr() + x.block.start + x.offset * x.dtype.itemsize
 
-        actions: list[Action] = []
-        for native, group in groupby(self._steps, lambda step: isinstance(step[0], Call)):
-            steps: list[Any] = list(group)
-            if native:
-                table = np.array([call.encode([*map(address, xs)]) for call, xs in steps], np.int64)
-                pointer = table.ctypes.data_as(ctypes.c_void_p)  # It keeps the table alive.
-                actions.append(partial(kernels().run_calls, pointer, len(table), threads))
-            else:
-                actions += [prepare(*tree_map_only(_Place, tensor, xs)) for prepare, xs in steps]
+        def stage(steps: list[Any]) -> Stage:
+            action = steps[0].action
+            if isinstance(action, Call):
+                words = [x for call, xs, *_ in steps for x in call.encode([*map(address, xs)])]
+                task = "run_calls" if action.tasks == 1 else "run_part_of_call"
+                return Stage(task, np.array([len(steps), *words], np.int64), action.tasks)
+            arguments = tree_map_only(_Place, tensor, steps[0].arguments)
+            if isinstance(action, Work):
+                kept.append(arrays := arguments[0](*arguments[1]))
+                return Stage(action.task, arrays[0], action.tasks)
+            return Stage(partial(action, *arguments))
+
+        lasting = {x for step in self._steps for x in step.writes if not isinstance(x, _Block)}
+        steps = [_Step(is_stale, (), lasting, set()), *self._steps]  # type: ignore[arg-type]
+        needs = dependencies(step[2:] for step in steps)
+        members = groups(needs, [not isinstance(x, Call) or x.tasks > 1 for x, *_ in steps])
+        group_of = {step: group for group, own in enumerate(members) for step in own}
+        schedule = Schedule(
+            [stage([steps[i] for i in own]) for own in members],
+            [{group_of[j] for i in own for j in needs[i]} - {g} for g, own in enumerate(members)],
+            threads,
+        )
         outputs, structure = tree_flatten(tree_map_only(_Place, tensor, self._outputs))
 
-        def replayed(kept_alive: Any = (memory, self._steps)) -> Any:
-            with torch.no_grad():
-                for action in actions:
-                    action()
-                return structure.unflatten([x.clone() for x in outputs])
+        @torch.no_grad()
+        def replayed(kept_alive: Any = (memory, kept, steps)) -> Any:
+            return structure.unflatten([x.clone() for x in outputs]) if schedule() else None
 
         return replayed
 
     def _add_operation(
-        self, func: Any, args: Any, kwargs: Any, result: Any, read: set[StorageWeakRef]
+        self, func: Any, args: Any, kwargs: Any, result: Any, reads: Tensors, changed: Tensors
     ) -> None:
-        results = _listed(result)
-        new = [isinstance(x, Tensor) and _storage(x) not in read for x in results]
+        results, known = _listed(result), {*map(_storage, reads)}
+        new = [isinstance(x, Tensor) and _storage(x) not in known for x in results]
         if not any(isinstance(x, Tensor | None) for x in results):
             self.problem = str(func)  # It has told Python something.
         if result is not None and not any(new) and not func._schema.is_mutable:
             return  # A view that does not say so.
         made = [x if is_new else None for x, is_new in zip(results, new, strict=True)]
         for x in _tensors(made):
-            self._blocks[_storage(x)] = _Block(0, len(self._steps), 0)
+            self._blocks[_storage(x)] = _Block()
             self._place(x)
         calls = calls_for(func.overloadpacket.__name__, result, args, kwargs)
         for call, tensors in calls or ():
-            self._steps.append((call, [*map(self._place, tensors)]))
+            self.add(call, tensors, tensors[1:], tensors[:1])
         if calls is None:
             self.copied_bytes += sum(x.nbytes for x in _tensors(made))
-            self.add(partial(partial, _in_torch, func), (args, kwargs, made))
+            self.add(_in_torch, (func, args, kwargs, made), reads, changed + _tensors(made))
 
-    def _keep_what_is_overwritten(self, func: Any, args: Any, kwargs: Any) -> None:
-        for index, argument in enumerate(func._schema.arguments):
-            if argument.is_write:
-                for x in _tensors(args[index] if index < len(args) else kwargs.get(argument.name)):
-                    if (key := _storage(x)) not in self._blocks and key not in self._overwritten:
-                        self._overwritten[key] = x.untyped_storage(), x.untyped_storage().clone()
+    def _keep(self, overwritten: Sequence[Tensor]) -> None:
+        for x in overwritten:
+            if (key := _storage(x)) not in self._blocks and key not in self._overwritten:
+                self._overwritten[key] = x.untyped_storage(), x.untyped_storage().clone()
 
     def _place(self, x: Tensor) -> _Place | Tensor:
         if (block := self._blocks.get(_storage(x))) is None:
             return x.detach()
-        block.size, block.last = max(block.size, x.untyped_storage().nbytes()), len(self._steps)
+        block.size = max(block.size, x.untyped_storage().nbytes())
         return _Place(block, x.dtype, x.shape, x.stride(), int(x.storage_offset()))
 
 
@@ -224,6 +259,11 @@ def _in_torch(func: Any, args: Any, kwargs: Any, places: list[Tensor | None]) ->
     for place, x in zip(places, _listed(func(*args, **kwargs)), strict=True):
         if place is not None:
             place.copy_(x)
+
+
+def _changed_by(func: Any, args: Any, kwargs: Any) -> Tensors:
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    return _tensors([given.get(each.name) for each in func._schema.arguments if each.is_write])
 
 
 def _listed(result: Any) -> list[Any]:

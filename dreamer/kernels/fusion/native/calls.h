@@ -37,7 +37,7 @@
 #define ENUMERATE_CALL(name, ...) call_##name,
 enum CallName { CALLS(ENUMERATE_CALL) };
 enum Type { FLOAT32, BOOL, UINT8, INT64 };
-constexpr long AXES = 5, CHUNK = 256, TASK_SIZE = 1 << 15;
+constexpr long AXES = 5, CHUNK = 256;
 
 struct Operand {
   char* data;  // Null if there is none.
@@ -167,28 +167,25 @@ static void run_call(const Call& call) {
   }
 }
 
-// A large call is cut along the longest axis that it does not reduce.
-static void share_call(const Call& call, long threads) {
-  long size = 1, axis = 0, length = 1;
-  for (long i = 0; i < AXES; size *= call.sizes[i++])
-    if (call.out.strides[i] && call.sizes[i] > length) axis = i, length = call.sizes[i];
-  const long tasks = std::min({size / TASK_SIZE, length / 16, 4 * threads});
-  if (tasks < 2) return run_call(call);
-  Team::run(threads, tasks, [&](long task) {
-    Call part = call;
-    const long start = length * task / tasks;
-    part.sizes[axis] = length * (task + 1) / tasks - start;
-    for (Operand* x : {&part.out, &part.a, &part.b, &part.c}) x->data += start * x->strides[axis];
-    run_call(part);
-  });
-}
-
 extern "C" {
 
 #define CALL_NAME(name, ...) #name " "
 const char* call_names() { return CALLS(CALL_NAME); }
 
-void run_calls(const Call* calls, int count, int threads) {
-  for (int i = 0; i < count; i++) share_call(calls[i], threads);
+// `list` is a count, and then so many calls.
+void run_calls(const int64_t* list, long, long) {
+  for (long i = 0; i < list[0]; i++) run_call(((const Call*)(list + 1))[i]);
+}
+
+// `list` has one call, which is cut along the longest axis that it does not reduce.
+void run_part_of_call(const int64_t* list, long task, long tasks) {
+  Call part = *(const Call*)(list + 1);
+  long axis = 0, length = 1;
+  for (long i = 0; i < AXES; i++)
+    if (part.out.strides[i] && part.sizes[i] > length) axis = i, length = part.sizes[i];
+  const long start = length * task / tasks;
+  part.sizes[axis] = length * (task + 1) / tasks - start;
+  for (Operand* x : {&part.out, &part.a, &part.b, &part.c}) x->data += start * x->strides[axis];
+  run_call(part);
 }
 }

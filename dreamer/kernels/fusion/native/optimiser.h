@@ -11,13 +11,27 @@ struct Piece {
   int64_t offset, rows, columns, orthogonalise;
 };
 
+// As `FusedStep._prepare` has it.
 struct Step {
   const Piece* pieces;
-  int64_t count, threads, laprop, iterations, bfloat16;
-  const float *gradient, *quintics;  // quintics: [iterations, 3]
+  int64_t laprop, iterations, bfloat16, warmup;
+  const bool* apply;
+  const float *gradient, *quintics, *steps, *lr_scale;  // quintics: [iterations, 3]
   float *momentum, *square;
-  float new_momentum, new_square;  // 1 - beta
-  float square_debias, epsilon, rate, muon_rate;
+  double lr, beta1, beta2, epsilon, muon_rms;
+};
+
+// What follows from it and the count of steps.
+struct Rates {
+  float new_momentum, new_square, square_debias, epsilon, rate, muon_rate;
+
+  explicit Rates(const Step& step) {
+    const double steps = *step.steps, warmed = step.warmup ? std::min(steps / step.warmup, 1.) : 1;
+    const double lr = step.lr * *step.lr_scale * warmed;
+    new_momentum = 1 - step.beta1, new_square = 1 - step.beta2, epsilon = step.epsilon;
+    square_debias = 1 - std::pow(step.beta2, steps + 1);
+    rate = lr / (1 - std::pow(step.beta1, steps + 1)), muon_rate = lr * step.muon_rms;
+  }
 };
 
 // Matrices of n columns, whose rows lie `stride` apart.
@@ -108,7 +122,7 @@ static void orthogonalise(const Step& step, float* matrix, long rows, long colum
     transpose(matrix, columns, rows, columns, y, stride);
   Vector squares = {};
   for (long at = 0; at < depth * stride; at += LANES) squares += load(y + at) * load(y + at);
-  const float scale = 1 / (std::sqrt(sum_of_lanes(squares)) + step.epsilon);
+  const float scale = 1 / (std::sqrt(sum_of_lanes(squares)) + (float)step.epsilon);
   for (long at = 0; at < depth * stride; at += LANES) store(y + at, load(y + at) * scale);
 
   // Each step magnifies the rounding of the first g, which float32 can bear for a few steps.
@@ -121,29 +135,33 @@ static void orthogonalise(const Step& step, float* matrix, long rows, long colum
     transpose(y, stride, columns, rows, matrix, columns);
 }
 
-static void step_piece(const Step step, const Piece piece) {
+extern "C" void step_piece(const Step* job, long task, long) {
+  if (!*job->apply) return;
+  const Step& step = *job;
+  const Piece piece = step.pieces[task];
+  const Rates rates(step);
   const long size = piece.rows * piece.columns;
   const float* __restrict gradient = step.gradient + piece.offset;
   float* __restrict momentum = step.momentum + piece.offset;
   float* __restrict square = step.square + piece.offset;
   float* __restrict weights = piece.weights;
   auto finite = [&](long i) { return std::fabs(gradient[i]) < INF ? gradient[i] : 0.f; };
-  auto root = [&](long i) { return std::sqrt(square[i] / step.square_debias) + step.epsilon; };
+  auto root = [&](long i) { return std::sqrt(square[i] / rates.square_debias) + rates.epsilon; };
 #pragma omp simd
-  for (long i = 0; i < size; i++) square[i] += step.new_square * (finite(i) * finite(i) - square[i]);
+  for (long i = 0; i < size; i++) square[i] += rates.new_square * (finite(i) * finite(i) - square[i]);
   if (step.laprop) {
 #pragma omp simd
     for (long i = 0; i < size; i++) {
-      momentum[i] += step.new_momentum * (finite(i) / root(i) - momentum[i]);
-      weights[i] -= step.rate * momentum[i];
+      momentum[i] += rates.new_momentum * (finite(i) / root(i) - momentum[i]);
+      weights[i] -= rates.rate * momentum[i];
     }
     return;
   }
 #pragma omp simd
-  for (long i = 0; i < size; i++) momentum[i] += step.new_momentum * (finite(i) - momentum[i]);
+  for (long i = 0; i < size; i++) momentum[i] += rates.new_momentum * (finite(i) - momentum[i]);
   if (!piece.orthogonalise) {
 #pragma omp simd
-    for (long i = 0; i < size; i++) weights[i] -= step.rate * (momentum[i] / root(i));
+    for (long i = 0; i < size; i++) weights[i] -= rates.rate * (momentum[i] / root(i));
     return;
   }
   // An odd number of vectors, or a column would fall on a few sets of the cache.
@@ -151,13 +169,9 @@ static void step_piece(const Step step, const Piece piece) {
   const long working = 2 * (piece.rows + piece.columns + stride) * stride;
   float *memory = scratch(working + size), *ahead = memory + working;
 #pragma omp simd
-  for (long i = 0; i < size; i++) ahead[i] = momentum[i] + step.new_momentum * (finite(i) - momentum[i]);
+  for (long i = 0; i < size; i++) ahead[i] = momentum[i] + rates.new_momentum * (finite(i) - momentum[i]);
   orthogonalise(step, ahead, piece.rows, piece.columns, stride, memory);
-  const float rate = step.muon_rate * std::sqrt((float)std::max(piece.rows, piece.columns));
+  const float rate = rates.muon_rate * std::sqrt((float)std::max(piece.rows, piece.columns));
 #pragma omp simd
   for (long i = 0; i < size; i++) weights[i] -= rate * ahead[i];
-}
-
-extern "C" void step_optimiser(const Step* step) {
-  Team::run(step->threads, step->count, [&](long task) { step_piece(*step, step->pieces[task]); });
 }

@@ -50,6 +50,7 @@ struct Instruction {
   int64_t width, a_width;  // Of `out`, and of `a`.
   int64_t tensor, offset, out_stride, a_stride;
   int64_t bias, bias_offset;
+  int64_t paired;  // Where `Job::paired` has a product's weights in pairs, or -1.
   float x, y;
 };
 
@@ -60,9 +61,11 @@ struct Tensor {
 
 struct Job {
   const Instruction* instructions;
-  int64_t per_tile, totals;  // How many of each kind; the totals come last.
-  int64_t scratch_columns, tape_columns;
-  int64_t steps, rows, tile, backward, threads, bfloat16;
+  int64_t per_tile;  // So many of them come first, and then the totals.
+  int64_t turns;     // Of the products' inner loops, in a step.
+  int64_t scratch_columns, operand_columns, tape_columns;
+  int64_t steps, rows, tile, backward, bfloat16;
+  float* paired;
   float* tape;  // [tiles, steps, tape_columns, tile]
   const Tensor* tensors;
 
@@ -76,38 +79,6 @@ struct Job {
 static bool in_pairs(const Job& job, const Instruction& in) {
   return job.bfloat16 && std::min(in.width, in.a_width) >= LANES;
 }
-
-// The weights of a job's products in pairs, in the order of use.
-class PairedWeights {
- public:
-  explicit PairedWeights(const Job& job) {
-    for (const Instruction* in = job.instructions; in < job.instructions + job.per_tile; in++) {
-      if (!has(job, *in)) continue;
-      const long pairs = pairs_in(in->a_width), start = size;
-      size += pairs * in->width;
-      if ((long)memory.size() < size + LANES) memory.resize(size + LANES);
-      const float* from = job.at(in->tensor, in->offset);
-      if (in->a_stride == 1)
-        pair_columns(from, in->out_stride, in->width, in->a_width, &memory[start], pairs);
-      else
-        pair_rows(from, in->a_stride, in->a_width, in->width, &memory[start], in->width);
-      deepest = std::max(deepest, pairs);
-    }
-    first = memory.data();
-  }
-
-  static bool has(const Job& job, const Instruction& in) {
-    return in.operation == op_product && in_pairs(job, in) &&
-           (in.a_stride == 1 || in.out_stride == 1);
-  }
-
-  const float* first;
-  long deepest = 0;
-
- private:
-  long size = 0;
-  static inline thread_local std::vector<float> memory;
-};
 
 // RMS normalisation or, given the result's gradient `b`, its derivative.
 template <int VECTORS>
@@ -188,15 +159,14 @@ static void across_columns(const Instruction& in, long tile, float* out, const f
   }
 }
 
-static void run_step(const Job& job, long tile_index, long step, float* memory, long turns,
-                     const float* paired) {
+static void run_step(const Job& job, long tile_index, long step, float* memory) {
   const long tile = job.tile, first_row = tile_index * tile;
   const long rows = std::min<long>(tile, job.rows - first_row);
   float* tape = job.tape + (tile_index * job.steps + step) * job.tape_columns * tile;
   // The next page of the tape is fetched while the products keep the core busy.
   const long page_bytes = 4 * job.tape_columns * tile;
   const long next = job.backward && job.steps > 1 ? -page_bytes : page_bytes;
-  Prefetch ahead = {(uintptr_t)tape + next, std::min(64L, page_bytes / turns + 1)};
+  Prefetch ahead = {(uintptr_t)tape + next, std::min(64L, page_bytes / job.turns + 1)};
   auto column = [&](long c) { return c < 0 ? tape + ~c * tile : memory + c * tile; };
   for (long i = 0; i < job.per_tile; i++) {
     const Instruction& in = job.instructions[i];
@@ -230,15 +200,15 @@ static void run_step(const Job& job, long tile_index, long step, float* memory, 
         break;
       }
       case op_product:
-        if (PairedWeights::has(job, in)) {
+        if (in.paired >= 0) {
           const long pairs = pairs_in(in.a_width);
           const bool by_row = in.a_stride == 1;
+          const float* paired = job.paired + in.paired;
           float* operand = memory + job.scratch_columns * tile;
           pair_rows(as, tile, in.a_width, tile, operand, tile);
           multiply_pairs({in.width, pairs, paired, by_row ? pairs : 1, by_row ? 1 : in.width, operand,
                           tile, out, tile, job.at(in.bias, in.bias_offset), false, 1, 0, &ahead},
                          tile);
-          paired += pairs * in.width;
           break;
         }
         multiply({in.width, in.a_width, tensor, in.out_stride, in.a_stride, as, tile, out, tile,
@@ -323,20 +293,28 @@ long lanes() { return LANES; }
 
 long gains_from_bfloat16() { return pairs_are_faster(); }
 
-void run_program(const Job* job) {
-  const long tiles = job->tiles(), tasks = std::min<long>(tiles, 16 * job->threads);
-  long turns = 1;  // Of the products' inner loops, in a step.
-  for (const Instruction* in = job->instructions; in < job->instructions + job->per_tile; in++)
-    if (in->operation == op_product) turns += (in->width + 7) / 8 * in->a_width >> job->bfloat16;
-  const PairedWeights paired(*job);
-  Team::run(job->threads, tasks, [&](long task) {
-    float* memory = scratch((job->scratch_columns + paired.deepest) * job->tile);
-    for (long tile = tiles * task / tasks; tile < tiles * (task + 1) / tasks; tile++)
-      for (long step = 0; step < job->steps; step++)
-        run_step(*job, tile, job->backward ? job->steps - 1 - step : step, memory, turns,
-                 paired.first);
-  });
-  Team::run(job->threads, job->totals,
-            [&](long task) { run_total(*job, job->instructions[job->per_tile + task]); });
+// A job's three stages, as tasks.
+void pair_weights(const Job* job, long task, long tasks) {
+  long seen = 0;
+  for (const Instruction* in = job->instructions; in < job->instructions + job->per_tile; in++) {
+    if (in->paired < 0 || seen++ % tasks != task) continue;
+    const float* from = job->at(in->tensor, in->offset);
+    float* to = job->paired + in->paired;
+    if (in->a_stride == 1)
+      pair_columns(from, in->out_stride, in->width, in->a_width, to, pairs_in(in->a_width));
+    else
+      pair_rows(from, in->a_stride, in->a_width, in->width, to, in->width);
+  }
+}
+
+void run_tiles(const Job* job, long task, long tasks) {
+  float* memory = scratch((job->scratch_columns + job->operand_columns) * job->tile);
+  for (long tile = job->tiles() * task / tasks; tile < job->tiles() * (task + 1) / tasks; tile++)
+    for (long step = 0; step < job->steps; step++)
+      run_step(*job, tile, job->backward ? job->steps - 1 - step : step, memory);
+}
+
+void add_total(const Job* job, long task, long) {
+  run_total(*job, job->instructions[job->per_tile + task]);
 }
 }
