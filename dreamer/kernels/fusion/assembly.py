@@ -18,10 +18,11 @@ from dreamer.kernels.fusion.rewrites import passes, read_by
 
 # As `Instruction` in native/program.h has it.
 INSTRUCTION = np.dtype([("integers", np.int64, 13), ("numbers", np.float32, 2)])
-PART_COLUMNS = 64  # Of a weight's gradient, for one thread at a time.
+PART_COLUMNS = 128  # Of a weight's gradient, for one thread at a time.
 # Floats. The allocator would give such a tape back, and each update would fault its pages in.
 LARGE_TAPE = 1 << 22
-PAIRED_AT_ONCE = 1 << 15  # Floats of paired weights, for one thread at a time.
+# Less is not worth handing to another thread: floats of paired weights, and turns of inner loops.
+PAIRED_AT_ONCE, TURNS_AT_ONCE = 1 << 15, 1 << 12
 
 
 class _Pass(NamedTuple):
@@ -94,13 +95,14 @@ class Assembly:
         writes = {key: x for key, x in writes.items() if key in self._entries}
         paired = torch.empty(own.paired_size, dtype=torch.float32)
         pairings = min(-(-own.paired_size // PAIRED_AT_ONCE), 4 * threads)
+        shares = 1 + len(tape) * tape.shape[1] * (own.turns + self._scratch_columns) // TURNS_AT_ONCE
         read, written = [*reads.values(), *own.constants, paired], [*writes.values(), tape]
         perform(
             self._prepare,
             (reads | writes, rows, tape, paired, backward),
             threads,
             Work("pair_weights", pairings, own.constants, [paired]),
-            Work("run_tiles", min(len(tape), 16 * threads), read, written),
+            Work("run_tiles", min(shares, len(tape), 16 * threads), read, written),
             Work("add_total", len(own.instructions) - own.per_tile, [tape], own.gradients),
         )
 

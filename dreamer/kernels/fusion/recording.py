@@ -217,9 +217,8 @@ class Recorder(dispatch.TorchDispatchMode):
         )
         outputs, structure = tree_flatten(tree_map_only(_Place, tensor, self._outputs))
 
-        @torch.no_grad()
         def replayed(kept_alive: Any = (memory, kept, steps)) -> Any:
-            return structure.unflatten([x.clone() for x in outputs]) if schedule() else None
+            return structure.unflatten([*map(Tensor.clone, outputs)]) if schedule() else None
 
         return replayed
 
@@ -255,6 +254,7 @@ class Recorder(dispatch.TorchDispatchMode):
         return _Place(block, x.dtype, x.shape, x.stride(), int(x.storage_offset()))
 
 
+@torch.no_grad()
 def _in_torch(func: Any, args: Any, kwargs: Any, places: list[Tensor | None]) -> None:
     for place, x in zip(places, _listed(func(*args, **kwargs)), strict=True):
         if place is not None:

@@ -7,6 +7,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
+from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 import numpy as np
@@ -71,10 +72,19 @@ def groups(needs: Sequence[set[int]], is_large: Sequence[bool]) -> list[list[int
 
 
 class Schedule:
-    """`needs` has the stages that each awaits. Of those that are ready, the first runs first."""
+    """`needs` has the stages that each awaits.
+
+    Of those that are ready, the one with the longest chain after it runs first.
+    """
 
     def __init__(self, stages: Sequence[Stage], needs: Sequence[set[int]], threads: int) -> None:
-        self._stages = stages
+        chains = [0] * len(stages)
+        for index in reversed(list(TopologicalSorter(dict(enumerate(needs))).static_order())):
+            for need in needs[index]:
+                chains[need] = max(chains[need], chains[index] + 1)
+        order = sorted(range(len(stages)), key=lambda index: -chains[index])
+        self._stages = stages = [stages[index] for index in order]
+        needs = [{*map(order.index, needs[index])} for index in order]
         self._followers = [
             np.array([i for i, own in enumerate(needs) if index in own], np.int64)
             for index in range(len(stages))

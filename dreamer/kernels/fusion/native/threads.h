@@ -69,7 +69,8 @@ class Team {
   // Works until one of Python's stages is ready, and returns it; or -1 when all have ended.
   long advance(Schedule& schedule, long ended) {
     [[maybe_unused]] NoDenormals guard;
-    Lock lock(mutex);
+    Lock lock(mutex, std::defer_lock);
+    relock(lock);
     if (ended >= 0) finish(schedule, schedule.stages[ended]);
     while (schedule.unfinished) {
       if (Stage* own = ready(schedule, false)) return own->claimed++, own - schedule.stages;
@@ -138,9 +139,7 @@ class Team {
 
   // It is held for less time than it takes to fall asleep.
   static void relock(Lock& lock) {
-    for (int tries = 0; tries < 200; tries++)
-      if (lock.try_lock()) return;
-    lock.lock();
+    while (!lock.try_lock()) std::this_thread::yield();
   }
 
   void await(Lock& lock) {
