@@ -13,6 +13,7 @@ from dreamer.spaces import READ_KINDS
 BATCH, LEARNING_RATE = 256, 2e-3
 MEASURED_VECTORS, MEASURED_ROWS = 20_000, 1_000  # At most, for statistics.
 BEST = 0.9  # Episodes above this quantile of the returns count as the best.
+NEAR = 0.2  # So do those within this share of the way from there down to a poor return.
 
 Rows = Mapping[str, Tensor]  # [N, ...] on the host: episodes back to back.
 
@@ -56,9 +57,18 @@ def fit_clone(clone: Clone, rows: Rows, updates: int, seed: int) -> None:
 
 
 def shortfalls(rows: Rows) -> Tensor:
-    """[N]: how far the return of each row's episode ranks below the best. Ties share a rank."""
+    """[N]: how far the return of each row's episode ranks below the best. Ties share a rank.
+
+    Told apart, a few good episodes would each be learnt by heart, and only one of them be used.
+    """
     episode = rows["is_first"].cumsum(0) - 1
     returns = torch.bincount(episode, rows["reward"].double())
+    lengths, rewards = torch.bincount(episode), rows["reward"][~rows["is_first"]]
+    low = rewards.kthvalue(1 + len(rewards) // 100).values
+    if len(lengths.unique()) > 1:  # An episode that has ended earns 0.
+        low = low.clamp(max=0)
+    best, poor = returns.quantile(BEST), min(returns.min(), low * (lengths.max() - 1))
+    returns = returns.clamp(max=best - NEAR * (best - poor))
     _, value, counts = returns.unique(return_inverse=True, return_counts=True)
     rank = ((counts.cumsum(0) - counts / 2) / len(returns)).clamp(max=BEST)
     return (rank[-1] - rank)[value][episode]

@@ -26,7 +26,7 @@ from dreamer.collection.acting import Acting
 from dreamer.collection.handover import DRIVER, Driver
 from dreamer.collection.stepper import Episode
 from dreamer.export import export_onnx
-from dreamer.learning.cloning import fit_clone
+from dreamer.learning.cloning import fit_clone, shortfalls
 from dreamer.learning.ranks import Ranks
 from dreamer.models.clone import Clone
 from dreamer.models.controller import Controller
@@ -62,6 +62,15 @@ def test_it_copies_the_best_of_mixed_episodes_and_no_row_that_is_last_or_held_ou
     error = clone.act({"vector": seen}, torch.zeros(100, 3)) - 0.5 * seen[:, :1].tanh()
     assert error.abs().mean() < 0.15  # Copying all episodes alike gives about 0.4.
     assert not clone.predicts_logs  # Most of them did the opposite.
+
+
+@pytest.mark.parametrize(("gain", "shift"), [(1, 0), (1e-3, 0), (1, 1000), (1, -1000)])
+def test_episodes_that_are_about_as_good_are_not_told_apart(gain, shift):
+    rows = blank_rows(STATE_SPACES, 500, length=100)
+    for episode, paid in zip(rows["reward"].view(5, 100), (80, 76, 78, 72, 20), strict=True):
+        episode[-paid:] = 1
+    rows["reward"] = (gain * rows["reward"] + shift) * ~rows["is_first"]
+    assert shortfalls(rows)[::100].tolist() == [0, 0, 0, 0, 0.5]
 
 
 def test_it_predicts_the_actions_of_a_rule_and_not_many_random_ones():
