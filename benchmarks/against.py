@@ -15,6 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parents[1]
 TURN_SECONDS = 0.3
+PATCHES = "fast patches"  # With a convolutional encoder and decoder.
 
 
 def serve(recipe: str, cores: int, cpu_time: bool, recipes: str | None) -> None:
@@ -31,6 +32,9 @@ def serve(recipe: str, cores: int, cpu_time: bool, recipes: str | None) -> None:
 
         for name, config in json.loads(Path(recipes).read_text()).items():
             RECIPES[name] = upgrade({"config": config})["config"]
+    if recipe == PATCHES:
+        RECIPES["fast"]["model"]["image"] |= {"network": "patch", "objective": "reconstruction"}
+        recipe = "fast pixels"
     devices = sys.modules[Placement.__module__]  # Wherever that checkout keeps them.
     package = "kernels" if Path("dreamer/kernels").exists() else "learning"
     execution = importlib.import_module(f"dreamer.{package}.execution")
@@ -49,7 +53,7 @@ def serve(recipe: str, cores: int, cpu_time: bool, recipes: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("others", type=Path, nargs="+", help="the other checkouts")
-    parser.add_argument("--recipe", default="fast", help="a key of recipes.json")
+    parser.add_argument("--recipe", default="fast", help=f"as in updates.py, or '{PATCHES}'")
     parser.add_argument("--same", action="store_true", help="in the first other's sizes and terms")
     parser.add_argument("--cores", type=int, default=1)
     parser.add_argument("--cpu-time", action="store_true", help="in place of the clock's")

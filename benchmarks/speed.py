@@ -20,13 +20,14 @@ from updates import WALKER, make_learner, median_seconds, random_batch
 from dreamer.collection.stepper import Stepper
 from dreamer.envs.opening import make_environment
 from dreamer.kernels.execution import Fused
+from dreamer.kernels.fusion.build import kernels
 from dreamer.learning.learner import Learner
 from dreamer.records import allocate, row_layout
 from dreamer.replay.budget import plan_replay
 from dreamer.replay.buffer import ReplayBuffer
 from dreamer.replay.storage import Storage
 from dreamer.spaces import Field, Spaces
-from dreamer.system.devices import Placement, available_cores, configure_process
+from dreamer.system.devices import Placement, available_cores, choose_placement, configure_process
 from dreamer.training.run_settings import load_config
 
 CPU = torch.device("cpu")
@@ -51,6 +52,18 @@ def time_updates(recipe: str, threads: int) -> None:
     print(f"{recipe}: {flops / 1e9:.2f} GFLOP; threads {threads}; matmul {rate / 1e9:.0f} GFLOP/s")
     for name, seconds in zip(("plain", "fused"), times, strict=True):
         print(f"  {name} {seconds * 1e3:7.1f} ms, {flops / seconds / rate:.2f} of the matmul rate")
+
+
+def measure_idleness(seconds: float = 5) -> None:
+    configure_process(1)
+    learner = make_learner("fast", choose_placement("cpu", "auto"))
+    learner.execute_with(Fused(2))
+    median_seconds(update := updating(learner), budget=0.5)
+    idle, start = kernels().idle_seconds(), time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        update()
+    share = (kernels().idle_seconds() - idle) / elapsed
+    print(f"fast, on two threads: one waits for the other {share:.1%} of the time")
 
 
 def time_scaling() -> None:
@@ -168,6 +181,8 @@ def main() -> None:
     parts: dict[str, Callable[[], object]] = {
         "fast": lambda: [time_updates(recipe, 1) for recipe in ("fast", "fast pixels")],
         "v3": lambda: time_updates("v3 1m", available_cores()),
+        "large": lambda: [time_updates(x, available_cores()) for x in ("fast 1m", "v3 12m")],
+        "idle": measure_idleness,
         "scaling": time_scaling,
         "pixels": measure_pixel_buffer,
         "sampling": lambda: [time_sampling(rows) for rows in (100_000, 1_000_000, 5_000_000)],

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dreamer.kernels.fusion.functions import FusedFunction
 from dreamer.learning.execution import GLOBAL_HOOKS, HOOKS, Function
 from dreamer.models.heads import ContinuationHead, GaussianHead, HeavyTailedHead, TwoHotHead
+from dreamer.models.images import ImageDecoder, PatchEncoder, PooledEncoder, StridedEncoder
 from dreamer.models.layers import MLP, Activation
 from dreamer.models.rssm import RSSM
 from dreamer.models.user_parts import UserPart
@@ -16,6 +17,8 @@ from dreamer.models.views import M, class_of, overriding, view_of
 
 # Each maps [..., inputs] to [..., outputs].
 BLOCKS = (Activation, MLP, GaussianHead, TwoHotHead, HeavyTailedHead, ContinuationHead)
+CONVOLUTIONAL = (PatchEncoder, PooledEncoder, StridedEncoder)  # Each maps [N, H, W, C] to [N, E].
+LEAST_IMAGES = 16  # Each lane of a vector holds one, so torch is quicker on a few.
 
 
 def constants_of(parts: Iterable[Any]) -> list[Tensor] | None:
@@ -60,19 +63,24 @@ def fused_rowwise(function: Function, parts: Sequence[Any], threads: int) -> Fun
 
 
 def _fused(module: M, threads: int) -> M:
-    def fused_forward(view: nn.Module) -> nn.Module:
+    def fusing(view: nn.Module, method: str = "forward", **options: int) -> nn.Module:
         if (constants := constants_of([view])) is None:
             return view
-        return overriding(view, forward=FusedFunction(view.forward, constants, threads))
+        fused = FusedFunction(getattr(view, method), constants, threads, **options)
+        return overriding(view, **{method: fused})
 
     def change(view: Any) -> nn.Module:
         if class_of(view) in (TwoHotHead, HeavyTailedHead):
             fused = partial(FusedFunction, constants=constants_of([view]) or [], threads=threads)
             view = overriding(view, mean=fused(view.mean), loss=fused(view.loss))
         if class_of(view) is RSSM:
-            view._modules["prior"] = fused_forward(view.prior)
+            view._modules["prior"] = fusing(view.prior)
             kl = FusedFunction(view.latent.kl, [], threads)
             view = overriding(view, latent=overriding(view.latent, kl=kl))
-        return fused_forward(view) if class_of(view) in BLOCKS else view
+        if class_of(view) in CONVOLUTIONAL:
+            return fusing(view, row_axes=1, least_rows=LEAST_IMAGES)
+        if isinstance(view, ImageDecoder):
+            return fusing(view, "loss", row_axes=1, least_rows=LEAST_IMAGES)
+        return fusing(view) if class_of(view) in BLOCKS else view
 
     return view_of(module, change)

@@ -43,7 +43,11 @@ class Replayed:
         layout = (*batch, *((x.shape, x.dtype) for x in (*batch.values(), *noise)))
         if replay := self._replays.get(layout):
             return replay(batch, noise) or self._written(batch, noise)
-        if not self._is_edited() and not self._learner.guard.waiting and layout not in self._replays:
+        if (
+            not self._is_edited()
+            and not self._learner.guard.waiting
+            and layout not in self._replays
+        ):
             self._replays[layout] = None
             if self._may_record():
                 return self._record(layout, batch, noise)

@@ -6,7 +6,6 @@ maps a state to [N, height, width, C] in [0, 1].
 
 import math
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,20 +34,6 @@ def centred(image: Tensor) -> Tensor:
     return image.to(dtype, copy=True).sub_(127.5).div_(255)  # The difference is exact in bfloat16.
 
 
-class _SquaredDistance(torch.autograd.Function):
-    """Of rows [N, ...]. Pictures outgrow the cache, and this reads them half as often."""
-
-    @staticmethod
-    def forward(ctx: Any, prediction: Tensor, target: Tensor) -> Tensor:
-        ctx.save_for_backward(error := prediction - target)
-        return torch.linalg.vector_norm(error.flatten(1), dim=1).float().square()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        (error,) = ctx.saved_tensors
-        return (error.flatten(1) * (2 * upstream[:, None]).to(error.dtype)).view_as(error), None
-
-
 class ImageDecoder(nn.Module):
     def loss(self, state: State, image: Tensor) -> Tensor:
         """[N]: the squared error in [0, 1], summed, against uint8 [N, height, width, C]."""
@@ -73,9 +58,9 @@ class DoublingConv(Conv):
     def forward(self, x: Tensor) -> Tensor:
         kernels = _coarsened(_coarsened(self.weight, 2), 2)  # [2 rows, 2 columns, O, 3, 3, I]
         weight = kernels.flatten(0, 2).permute(0, 3, 1, 2)
-        y = F.conv2d(x.permute(0, 3, 1, 2), weight, self.bias.repeat(4), padding=1)
+        y = F.conv2d(x.permute(0, 3, 1, 2), weight, padding=1)
         y = y.permute(0, 2, 3, 1).unflatten(3, (2, 2, -1))
-        return y.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        return (y + self.bias.to(y.dtype)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
 def _coarsened(weight: Tensor, axis: int) -> Tensor:
@@ -119,18 +104,9 @@ class PatchDecoder(ImageDecoder):
         self.patches = Linear(style, d, PATCH**2 * shape[2], scale=0.1)
 
     def forward(self, state: State) -> Tensor:
-        patches = self._centred_patches(state).unflatten(3, (PATCH, PATCH, -1))
-        return patches.transpose(2, 3).flatten(3, 4).flatten(1, 2).float() + 0.5
-
-    def loss(self, state: State, image: Tensor) -> Tensor:
-        # Bytes are the cheapest to rearrange.
-        patches = image.unflatten(2, (-1, PATCH)).unflatten(1, (-1, PATCH)).transpose(2, 3)
-        return _SquaredDistance.apply(self._centred_patches(state), centred(patches.flatten(3)))
-
-    def _centred_patches(self, state: State) -> Tensor:
-        """[N, rows, columns, values of a patch]"""
         grid = self.grid(state.features()).unflatten(1, (*self.cells, -1))
-        return self.patches(self.stages(grid))
+        patches = self.patches(self.stages(grid)).unflatten(3, (PATCH, PATCH, -1))
+        return patches.transpose(2, 3).flatten(3, 4).flatten(1, 2).float() + 0.5
 
 
 class PooledEncoder(nn.Sequential):

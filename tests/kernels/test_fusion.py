@@ -19,8 +19,9 @@ from dreamer.maths.distributions import OneHot, TanhNormal
 from dreamer.maths.optimiser import Optimiser
 from dreamer.maths.transforms import symlog
 from dreamer.maths.twohot import make_bins, twohot_loss
-from dreamer.models.layers import BlockLinear
-from dreamer.settings.algorithm import OptimiserConfig
+from dreamer.models.images import DoublingConv, Pool
+from dreamer.models.layers import Activation, BlockLinear, Conv, Linear
+from dreamer.settings.algorithm import LayerConfig, OptimiserConfig
 
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf])
 # Of a and b [N, W], a matrix m [O, W], its bias c [O], and a vector v [W].
@@ -135,6 +136,36 @@ def test_functions_are_accurate_over_the_whole_range(function):
     x = torch.cat([sizes, -sizes, SPECIAL])[:, None]
     actual, expected = FusedFunction(function, [], 1)(x), function(x.double()).float()
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-36, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("kind", ["plain", "transposed", "doubling", "pointwise", "pooled"])
+def test_convolutions_over_odd_shapes(kind, seed):
+    rng, style = random.Random(seed), LayerConfig("silu", True, "glorot")
+    torch.manual_seed(seed)
+    inputs, outputs = (rng.choice([1, 2, 3, 4, 7, 12, 19]) for _ in range(2))
+    kernel, stride = rng.randint(1, 5), rng.randint(1, 3)
+    geometry = (kernel, stride, rng.randint(0, kernel // 2), kind == "transposed")
+    layers = {
+        "doubling": [DoublingConv(style, inputs, outputs)],
+        "pointwise": [Linear(style, inputs, outputs)],
+        "pooled": [Conv(style, inputs, outputs, 3, 1, 1), Pool(), nn.ReLU()],
+    }.get(kind, [Conv(style, inputs, outputs, *geometry)])
+    network = nn.Sequential(Activation(style, inputs), *layers)
+    parameters = [*network.parameters()]
+    for each in parameters:
+        nn.init.normal_(each)
+    images = torch.randn(rng.choice([1, 16, 37]), 2 * rng.randint(3, 4), 10, inputs) / 50
+    fused = FusedFunction(network, parameters, threads=1 + seed % 2, row_axes=1)
+    assert_twins(fused, network, [images], parameters)
+
+
+def test_a_convolution_whose_weights_differ_by_row_runs_in_torch():
+    def plain(x):
+        return F.conv2d(x[:1], x[-1:, :, :2, :2]).expand(len(x), -1, -1, -1)
+
+    x = torch.randn(3, 1, 4, 4)
+    assert torch.equal(FusedFunction(plain, [], 1, row_axes=1)(x), plain(x))
 
 
 def test_the_two_hot_loss_at_its_bins_between_them_and_beyond():

@@ -92,6 +92,33 @@ def test_a_replay_on_new_values_gives_what_torch_gives(name):
         assert in_torch.called == (name in IN_TORCH) or math.prod(shape) > MOST_SLOW
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_stages_on_many_threads_keep_the_order_of_reads_and_writes(seed):
+    def shuffle(values):
+        rng = random.Random(seed)
+        for _ in range(150):
+            a, b, c = rng.choices(values, k=3)
+            match rng.randrange(3):
+                case 0:
+                    a.copy_(b - c)
+                case 1:
+                    a.add_(b[0] + 1)
+                case 2:
+                    a[:9].copy_(c[:99].sort().values[:9])
+
+    values, recorder = [torch.zeros(70_000) for _ in range(8)], recording.Recorder()
+    with recorder.watching():
+        shuffle(values)
+    recorder.lay_out(())
+    stale = iter([True, False])
+    replayed = recorder.replay(4, is_stale=lambda: next(stale))
+    expected = [each.normal_().clone() for each in values]
+    assert replayed() is None
+    assert_identical(values, expected)
+    replayed(), shuffle(expected)
+    assert_identical(values, expected)
+
+
 def test_every_rule_names_an_operation():
     assert [name for name in RULES if not hasattr(aten, name)] == []
 

@@ -17,7 +17,7 @@ from dreamer.kernels.fusion.recording import Work, perform, unrecorded
 from dreamer.kernels.fusion.rewrites import passes, read_by
 
 # As `Instruction` in native/program.h has it.
-INSTRUCTION = np.dtype([("integers", np.int64, 13), ("numbers", np.float32, 2)])
+INSTRUCTION = np.dtype([("integers", np.int64, 14), ("numbers", np.float32, 2)])
 PART_COLUMNS = 128  # Of a weight's gradient, for one thread at a time.
 # Floats. The allocator would give such a tape back, and each update would fault its pages in.
 LARGE_TAPE = 1 << 22
@@ -30,7 +30,7 @@ class _Pass(NamedTuple):
     per_tile: int  # So many come first, and then the totals.
     turns: int  # Of the products' inner loops.
     paired_size: int  # Of the weights in bfloat16 pairs, in floats.
-    operand_columns: int  # Of the largest operand in such pairs.
+    operand_columns: int  # Room for a copy of an operand: in such pairs, or of one row.
     constants: list[Tensor]
     gradients: list[Tensor]
 
@@ -95,7 +95,9 @@ class Assembly:
         writes = {key: x for key, x in writes.items() if key in self._entries}
         paired = torch.empty(own.paired_size, dtype=torch.float32)
         pairings = min(-(-own.paired_size // PAIRED_AT_ONCE), 4 * threads)
-        shares = 1 + len(tape) * tape.shape[1] * (own.turns + self._scratch_columns) // TURNS_AT_ONCE
+        shares = (
+            1 + len(tape) * tape.shape[1] * (own.turns + self._scratch_columns) // TURNS_AT_ONCE
+        )
         read, written = [*reads.values(), *own.constants, paired], [*writes.values(), tape]
         perform(
             self._prepare,
@@ -134,6 +136,9 @@ class Assembly:
                     paired_size += depth * width + self._lanes  # Pairing may write past the end.
                     operand_columns = max(operand_columns, depth)
                 turns += -(-width // 8) * depth
+            if node.operation == "convolve":
+                turns += len(node.out or ())
+                operand_columns = max(operand_columns, len(node.inputs[-1]) // self._lanes + 1)
             encoded.append(self._encode(node, paired))
         instructions = np.array(encoded, INSTRUCTION)
         touched = map(self._constants_of, (nodes, totals))
@@ -145,7 +150,7 @@ class Assembly:
 
     def _parts(self, total: Node) -> Iterator[Node]:
         """Tasks for one thread each."""
-        if total.operation == "total":
+        if total.operation != "outer_total":
             yield total
             return
         (first, second), place, step = total.inputs, total.place, PART_COLUMNS
@@ -175,6 +180,8 @@ class Assembly:
     def _slot(self, place: Place | None) -> tuple[int, int, int, int]:
         if place is None:
             return -1, 0, 0, 0
+        if place.tensor is None:
+            return -1, *place[1:]
         if place.tensor not in self._tensors:
             self._tensors.append(place.tensor)
         return self._tensors.index(place.tensor), *place[1:]
@@ -187,5 +194,6 @@ class Assembly:
             *(len(node.out or b or ()), len(a or ())),
             *self._slot(node.place),
             *self._slot(node.bias)[:2],
+            self._slot(node.table)[0],
             paired,
         ), node.numbers

@@ -31,7 +31,9 @@ class Call(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        cut = max((n for n, step in zip(self.sizes, self.strides[0], strict=True) if step), default=0)
+        cut = max(
+            (n for n, step in zip(self.sizes, self.strides[0], strict=True) if step), default=0
+        )
         return max(1, min(math.prod(self.sizes) // TASK_SIZE, cut // 16, MOST_TASKS))
 
     def encode(self, addresses: Sequence[int]) -> list[int]:

@@ -1,11 +1,13 @@
 """Extends a graph with its backward pass."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dreamer.kernels.fusion.build import kernels
 from dreamer.kernels.fusion.graph import Columns, Graph, Node, Place, Untraceable
 
 NONE = -1
@@ -90,34 +92,59 @@ class Backward:
                 self._total(place, gradient)
                 return ()
             case "normalise":
-                width, epsilon = len(gradient), node.numbers
-                self._total(
-                    place, gradient * graph.add("normalise", width, *inputs, numbers=epsilon)
-                )
-                return (
-                    graph.add(
-                        "normalise_slope", width, *inputs, gradient, place=place, numbers=epsilon
-                    ),
-                )
+                width, numbers = len(gradient), node.numbers
+                unscaled = graph.add("normalise", width, *inputs, numbers=numbers)
+                self._total(place, self._by_channel(gradient * unscaled, int(numbers[1])))
+                details = {"place": place, "numbers": numbers}
+                return (graph.add("normalise_slope", width, *inputs, gradient, **details),)
+            case "largest":
+                winner = self._forward[self._forward.index(node) - 1].out  # As the tracer put it.
+                assert winner
+                return (graph.add("unlargest", len(inputs[0]), gradient, winner),)
+            case "convolve":
+                return self._of_convolution(node, gradient)
             case "product":
                 assert place
                 self._total(node.bias, gradient)
-                swapped = place._replace(out_stride=place.in_stride, in_stride=place.out_stride)
                 if place.in_stride == 1:
                     self._total(place, gradient, inputs[0])
                 else:
-                    self._total(swapped, inputs[0], gradient)
-                return (graph.add("product", len(inputs[0]), gradient, place=swapped),)
+                    self._total(place.swapped, inputs[0], gradient)
+                return (graph.add("product", len(inputs[0]), gradient, place=place.swapped),)
         return ELEMENTWISE[node.operation](gradient, node.out, *inputs)
+
+    def _of_convolution(self, node: Node, gradient: Columns) -> tuple[Columns, ...]:
+        graph, place, links, (operand, *weights) = self._graph, node.place, node.links, node.inputs
+        assert place
+        assert links
+        self._total(node.bias, self._by_channel(gradient, links.outputs))
+        size = 0 if weights else graph.constants[cast(int, place.tensor)].numel()
+        width = len(weights[0]) if weights else -(-size // kernels().lanes())
+        details = {"place": place, "table": graph.table(links.by_tap())}
+        of_weights = graph.add("correlate", width, gradient, operand, **details)
+        if not weights and (target := self._claim(Place(place.tensor), size)):
+            graph.emit("flat_total", target, of_weights, x=size)
+        back = graph.convolve(links.transposed(), len(operand), place.swapped, gradient, *weights)
+        return back, of_weights
+
+    def _by_channel(self, x: Columns, channels: int) -> Columns:
+        """The sum over positions."""
+        if len(x) == channels:
+            return x
+        return self._graph.scatter(x, np.arange(len(x)) % channels, channels)
 
     def _total(self, place: Place | None, first: Columns, second: Columns | None = None) -> None:
         """A parameter's gradient is the sum over rows of `first`, or of its outer product."""
-        if place is None:
-            return
+        inputs = (first,) if second is None else (first, second)
+        if place and (target := self._claim(place, *map(len, inputs))):
+            self._graph.emit("total" if second is None else "outer_total", target, *inputs)
+
+    def _claim(self, place: Place, *shape: int) -> Place | None:
+        """Where the gradient of that part of a parameter goes, if it has one."""
         assert isinstance(place.tensor, int)
         parameter = self._graph.constants[place.tensor]
         if not parameter.requires_grad:
-            return
+            return None
         if place.tensor not in self._written:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
@@ -126,14 +153,11 @@ class Backward:
             self._graph.constants.append(parameter.grad)
             self.parameters.append(parameter)
         gradient, mask = self._written[place.tensor]
-        inputs = (first,) if second is None else (first, second)
-        strides = (place.out_stride, 1)[: len(inputs)]
-        written = mask.as_strided([len(each) for each in inputs], strides, place.offset)
+        written = mask.as_strided(shape, (place.out_stride, 1)[: len(shape)], place.offset)
         if written.any() or place.in_stride != 1:
             raise Untraceable("a parameter that is used twice, or with gaps")
         written.fill_(True)
-        target = place._replace(tensor=gradient)
-        self._graph.emit("total" if second is None else "outer_total", target, *inputs)
+        return place._replace(tensor=gradient)
 
     def _index(self, node: Node) -> np.ndarray:
         assert node.place

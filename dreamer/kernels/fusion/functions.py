@@ -62,13 +62,18 @@ class FusedFunction:
 
     Arguments and results are tensors, or tuples or dictionaries of them. All start with the same
     `row_axes`: by default, all axes of the first but its last. Results are float32.
-    Inside another fused function, it becomes part of that one.
+    Inside another fused function, it becomes part of that one. Under `least_rows`, it is torch's.
     """
 
     def __init__(
-        self, function: Callable[..., Any], constants: Tensors, threads: int, row_axes: int = -1
+        self,
+        function: Callable[..., Any],
+        constants: Tensors,
+        threads: int,
+        row_axes: int = -1,
+        least_rows: int = 1,
     ) -> None:
-        self._function, self._row_axes = function, row_axes
+        self._function, self._row_axes, self._least_rows = function, row_axes, least_rows
         self._programs = _Programs(function, constants, threads, recurrent=False)
         self._structures: dict[TreeSpec | None, TreeSpec] = {}  # Of the results, by the arguments'.
 
@@ -76,7 +81,7 @@ class FusedFunction:
         flat = all(isinstance(x, Tensor) for x in arguments)  # Spares a third of a small call.
         inputs, structure = (arguments, None) if flat else tree_flatten(arguments)
         leading = inputs[0].shape[: self._row_axes]
-        if _suit(inputs, leading):
+        if _suit(inputs, leading) and leading.numel() >= self._least_rows:
             rows = [(x.shape[len(leading) :], x.dtype, x.requires_grad) for x in inputs]
             if program := self._programs.find(partial(self._flat, structure), rows, structure):
                 return self._structures[structure].unflatten(program(leading, *inputs))

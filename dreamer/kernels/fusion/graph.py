@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dreamer.kernels.fusion.convolutions import Links
+
 
 class Untraceable(Exception):
     """The code does something that the kernels cannot."""
@@ -30,8 +32,12 @@ class Place(NamedTuple):
     out_stride: int = 1
     in_stride: int = 1
 
+    @property
+    def swapped(self) -> Place:
+        return self._replace(out_stride=self.in_stride, in_stride=self.out_stride)
 
-@dataclass
+
+@dataclass(eq=False)
 class Node:
     operation: str  # native/program.h defines them.
     out: Columns | None
@@ -39,6 +45,8 @@ class Node:
     place: Place | None = None
     bias: Place | None = None
     numbers: tuple[float, float] = (0, 0)
+    table: Place | None = None  # A convolution's, made from its links.
+    links: Links | None = None
 
 
 @dataclass(eq=False)
@@ -128,12 +136,30 @@ class Graph:
 
     def scatter(self, source: Columns, index: np.ndarray, width: int) -> Columns:
         """Sums: each column of `source` goes to the one that `index` names."""
-        return self.add("scatter", width, source, place=self._table(index))
+        return self.add("scatter", width, source, place=self.table(index))
 
-    def emit(self, operation: str, place: Place, *inputs: Columns) -> None:
+    def convolve(
+        self, links: Links, width: int, place: Place, *inputs: Columns, bias: Place | None = None
+    ) -> Columns:
+        """`inputs` are the operand and, unless `place` has a tensor, the weights."""
+        table = self.table(links.by_position(width // links.outputs, place.in_stride))
+        details = {"place": place, "bias": bias, "table": table, "links": links}
+        return self.add("convolve", width, *inputs, numbers=(len(inputs[-1]), 0), **details)
+
+    def varies_by_row(self, columns: Columns) -> bool:
+        varying = set[int]()
+        for node in self.nodes:
+            if node.out and (
+                node.operation == "read" or varying & {x.value for x in node.inputs if x}
+            ):
+                varying.add(node.out.value)
+        return columns.value in varying
+
+    def emit(self, operation: str, place: Place, *inputs: Columns, x: float = 0) -> None:
         """Append an operation that writes to a tensor."""
         if len(inputs[0]):
-            self.nodes.append(Node(operation, None, tuple(map(self.side_by_side, inputs)), place))
+            adjacent = tuple(map(self.side_by_side, inputs))
+            self.nodes.append(Node(operation, None, adjacent, place, numbers=(x, 0)))
 
     def width(self, value: int) -> int:
         return self.starts[value + 1] - self.starts[value] - 1
@@ -143,23 +169,20 @@ class Graph:
         self.starts.append(start + width + 1)  # With the gap, neighbours are of the same value.
         return Columns(self, 2 * np.arange(start, start + width) + 1)
 
-    def _table(self, index: np.ndarray) -> Place:
+    def table(self, index: np.ndarray) -> Place:
         self.constants.append(torch.from_numpy(index.astype(np.int32)))
         return Place(len(self.constants) - 1)
 
     def side_by_side(self, columns: Columns) -> Columns:
         columns, numbers = columns.reshape(len(columns)), columns.numbers
-        if not len(jumps := np.flatnonzero(numbers[1:] - numbers[:-1] - 1) + 1):
+        if not (numbers[1:] - numbers[:-1] - 1).any():
             return columns
         copy = self.new_value(len(columns))
-        changes = [
-            i
-            for i in jumps
-            if bisect(self.starts, numbers[i]) != bisect(self.starts, numbers[i - 1])
-        ]
+        values = np.searchsorted(self.starts, numbers, "right")
+        changes = np.flatnonzero(np.diff(values)) + 1
         for start, end in pairwise([0, *changes, len(columns)]):
             low, high = numbers[start:end].min(), numbers[start:end].max()
             span = Columns(self, 2 * np.arange(low, high + 1) + 1)
-            place = self._table(numbers[start:end] - low)
+            place = self.table(numbers[start:end] - low)
             self.nodes.append(Node("gather", copy[start:end], (span,), place))
         return Columns(self, copy.entries - 1 + columns.entries % 2)

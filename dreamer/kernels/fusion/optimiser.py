@@ -65,7 +65,9 @@ class FusedStep:
         with unrecorded():
             if (layout := (optimiser.config.rule, plain.MUON_MIN_SIDE, *addresses)) != self._layout:
                 # The costliest first, so that the threads finish together.
-                pieces = sorted(self._cut(), key=lambda p: -p[2] * p[3] * (min(p[2:4]) if p[4] else 1))
+                pieces = sorted(
+                    self._cut(), key=lambda p: -p[2] * p[3] * (min(p[2:4]) if p[4] else 1)
+                )
                 self._layout, self._pieces = layout, np.array(pieces, np.int64)
         reads = [apply, optimiser.gradient, optimiser.steps, optimiser.lr_scale]
         writes = [optimiser.momentum, optimiser.square, *optimiser.parameters]

@@ -73,7 +73,9 @@ class Program:
             carried[0] = inputs[0]
             inputs, outputs = (carried[:-1], *inputs[1:]), [carried[1:], *outputs]
         tape = self._assembly.new_tape(steps, rows, self._threads)
-        self._assembly.run(_named("input", inputs), _named("output", outputs), rows, tape, self._threads)
+        self._assembly.run(
+            _named("input", inputs), _named("output", outputs), rows, tape, self._threads
+        )
         return tuple(outputs), tape
 
     def backward(

@@ -8,7 +8,7 @@ import torch
 
 from dreamer.kernels.fusion.graph import Columns, Graph, Node, Place
 
-TOTALS = ("total", "outer_total")
+TOTALS = ("total", "outer_total", "flat_total")
 # Cheaper to compute again than to send to memory and back.
 CHEAP = {"fill", "constant", "gather", "affine", "add", "sub", "mul", "keep_where", "normalise"}
 
@@ -62,7 +62,8 @@ def _without_repeats(graph: Graph, *stages: list[Node]) -> list[list[Node]]:
             if node.out and len(node.out) == graph.width(node.out.value):
                 inputs = (columns.numbers.tobytes() for columns in node.inputs)
                 key = (node.operation, len(node.out), node.numbers, *inputs)
-                first = seen.setdefault((key, identity(node.place), identity(node.bias)), node.out)
+                places = map(identity, (node.place, node.bias, node.table))
+                first = seen.setdefault((key, *places), node.out)
                 if first is not node.out:
                     names[node.out.numbers] = first.numbers
                     continue

@@ -102,7 +102,7 @@ class Schedule:
         try:
             library.open_schedule(self._head)
             while (index := library.advance_schedule(self._head, index)) >= 0:
-                if self._stages[index].task():  # type: ignore[operator]
+                if self._stages[index].task():
                     return False
             return True
         finally:

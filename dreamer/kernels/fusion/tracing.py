@@ -10,15 +10,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dreamer.kernels.fusion.convolutions import Links, sliding
 from dreamer.kernels.fusion.graph import Columns, Graph, Place, Untraceable
 
 QUERIES = {"size", "dim", "numel", "__len__", "__get__"}
 REARRANGEMENTS = {
     *("__get__", "__getitem__", "cat", "chunk", "expand", "expand_as", "flatten", "flip"),
-    *("reshape", "split", "squeeze", "stack", "transpose", "unbind", "unflatten", "view"),
+    *("permute", "reshape", "split", "squeeze", "stack", "transpose", "unbind", "unflatten"),
+    "view",
 }
 CASTS = {"float", "to", "contiguous", "detach"}
 FACTORIES = {"arange", "zeros_like", "ones_like", "full_like"}
+# Of one convolution. With more weights torch is quicker, and more results outgrow the caches.
+MOST_WEIGHTS, MOST_RESULTS = 1 << 15, 1 << 16
 LARGEST = torch.finfo(torch.float32).max
 
 
@@ -53,6 +57,27 @@ def _log_softmax(x: Columns, axis: int) -> Columns:
 def _log_sum_exp(x: Columns, axis: int) -> Columns:
     largest = _best("largest", x, axis).map("clamp", x=-LARGEST, y=LARGEST)
     return _sum((x - largest[..., None]).map("exp"), axis).map("log") + largest
+
+
+def _max_pool(x: Columns, size: int, **options: Any) -> Columns:
+    """Of [1, C, H, W]."""
+    _, channels, height, width = x.shape
+    if (
+        height % size
+        or width % size
+        or any(options.get(key) for key in options.keys() - {"dilation"})
+    ):
+        raise Untraceable("pooling windows that overlap or overhang")
+    windows = x.entries.reshape(channels, height // size, size, -1, size).transpose(1, 3, 0, 2, 4)
+    members = x.graph.side_by_side(Columns(x.graph, windows))
+    x.graph.add("argmax", len(x) // size**2, members)  # For the derivative.
+    largest = x.graph.add("largest", len(x) // size**2, members)
+    result = _channels_first(largest, windows.shape[:2])
+    return _only(1, options.get("dilation", 1), result)
+
+
+def _channels_first(x: Columns, size: tuple[int, ...]) -> Columns:
+    return Columns(x.graph, x.entries.reshape(*size, -1).transpose(2, 0, 1))
 
 
 def _gather(x: Columns, axis: int, index: Columns) -> Columns:
@@ -115,6 +140,8 @@ RULES: dict[str, Callable[..., Columns]] = {name: partial(_unary, name) for name
     "long": _whole,
     "gather": _gather,
     "argmax": partial(_best, "argmax"),
+    "max_pool2d": _max_pool,
+    "relu": lambda a, inplace=False: _only(False, inplace, a.map("clamp", x=0, y=math.inf)),
     "softmax": _softmax,
     "log_softmax": _log_softmax,
 }
@@ -128,11 +155,14 @@ class Tracer(TorchFunctionMode):
         self._graph = graph
         # By identity. Holding the tensor keeps its id from being used again.
         self._known: dict[int, tuple[Tensor, Columns]] = {}
+        self._loaded: dict[int, Columns] = {}  # Constants, by their index.
         self._layers: dict[str, Callable[..., Columns]] = {
             "linear": self._linear,
             "matmul": lambda x, weight: self._linear(x, weight.T),
             "bmm": self._grouped_product,
             "rms_norm": self._rms_norm,
+            "conv2d": partial(self._convolution, False),
+            "conv_transpose2d": partial(self._convolution, True),
         }
 
     def bind(self, tensor: Tensor, columns: Columns) -> None:
@@ -145,7 +175,9 @@ class Tracer(TorchFunctionMode):
         if id(tensor) not in self._known:
             index = self._constant(tensor)
             whole = self._graph.constants[index]
-            entries = self._graph.add("constant", whole.numel(), place=Place(index)).entries
+            if index not in self._loaded:
+                self._loaded[index] = self._graph.add("constant", whole.numel(), place=Place(index))
+            entries = self._loaded[index].entries
             offset = tensor.storage_offset() - whole.storage_offset()
             part = torch.from_numpy(entries).as_strided(tensor.shape, tensor.stride(), offset)
             self.bind(tensor, Columns(self._graph, part.numpy()))
@@ -243,8 +275,68 @@ class Tracer(TorchFunctionMode):
         return Columns(self._graph, np.stack(results))
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Columns:
+        if (
+            (vectors := math.prod(x.shape[:-1])) > 1
+            and weight.requires_grad
+            and torch.is_grad_enabled()
+        ):
+            each = np.arange(vectors)  # Weights that are used many times over are a convolution's.
+            return self._convolve(self.columns(x), vectors, (each, each, 0 * each), weight, bias)
         details = {"place": self._place(weight), "bias": self._place(bias)}
         return self._each_vector("product", self.columns(x), len(weight), **details)
+
+    def _convolution(
+        self,
+        transposed: bool,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: int = 1,
+        padding: int = 0,
+    ) -> Columns:
+        """Of [1, C, H, W]."""
+        if x.ndim != 4 or len(x) != 1 or not isinstance(stride + padding, int):
+            raise Untraceable("these arguments of a convolution")
+        pixels = Columns(self._graph, self.columns(x).entries[0].transpose(1, 2, 0))
+        side, kernel = x.shape[2:], weight.shape[2:]
+        if transposed:
+            size = tuple(
+                (n - 1) * stride + k - 2 * padding for n, k in zip(side, kernel, strict=True)
+            )
+            operand, result, tap = sliding(side, size, kernel, stride, padding)
+            weight = weight.transpose(0, 1)
+        else:
+            size = tuple(
+                (n + 2 * padding - k) // stride + 1 for n, k in zip(side, kernel, strict=True)
+            )
+            result, operand, tap = sliding(size, side, kernel, stride, padding)
+        y = self._convolve(pixels, math.prod(size), (result, operand, tap), weight, bias)
+        return _channels_first(y, size)
+
+    def _convolve(
+        self,
+        x: Columns,
+        positions: int,
+        links: tuple[np.ndarray, ...],
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Columns:
+        """`weight` is [outputs, inputs, ...], and `links` number its taps in order."""
+        if weight.numel() > MOST_WEIGHTS or positions * len(weight) > MOST_RESULTS:
+            raise Untraceable("a large convolution")
+        operands = [x]
+        if id(weight) in self._known:  # It was computed.
+            entries = np.ascontiguousarray(np.moveaxis(self.columns(weight).entries, 1, -1))
+            operands.append(self._graph.side_by_side(Columns(self._graph, entries)))
+            if self._graph.varies_by_row(operands[1]):
+                raise Untraceable("weights that differ from row to row")
+            whole, weight = None, torch.empty(entries.shape).movedim(-1, 1)
+        elif self._graph.constants[whole := self._constant(weight)].numel() != weight.numel():
+            raise Untraceable("a convolution with part of a parameter")
+        offsets = np.tensordot(weight.stride()[2:], np.indices(weight.shape[2:]), 1).astype(int)
+        linked = Links(links[0], links[1], offsets.ravel()[links[2]], *weight.shape[:2])
+        place, width = Place(whole, 0, *weight.stride()[:2]), positions * len(weight)
+        return self._graph.convolve(linked, width, place, *operands, bias=self._place(bias))
 
     def _grouped_product(self, x: Tensor, weights: Tensor) -> Columns:
         groups = [
@@ -254,6 +346,6 @@ class Tracer(TorchFunctionMode):
         return Columns(self._graph, np.stack([group.entries for group in groups]))
 
     def _rms_norm(self, x: Tensor, shape: tuple[int], weight: Tensor | None, eps: float) -> Columns:
-        details = {"place": self._place(weight), "numbers": (float(eps), 0)}
-        result = self._each_vector("normalise", self.columns(x), shape[-1], **details)
+        details = {"place": self._place(weight), "numbers": (float(eps), shape[-1])}
+        result = self._graph.add("normalise", x.numel(), self.columns(x), **details)
         return _only(1, len(shape), result)

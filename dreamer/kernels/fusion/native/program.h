@@ -5,6 +5,7 @@
 #include <cmath>
 #include <vector>
 
+#include "convolutions.h"
 #include "matrices.h"
 #include "threads.h"
 
@@ -38,7 +39,8 @@
 
 #define STRUCTURED(DO)                                                                       \
   DO(read) DO(write) DO(constant) DO(gather) DO(scatter) DO(argmax) DO(largest) DO(product) \
-  DO(pick) DO(unpick) DO(normalise) DO(normalise_slope) DO(outer_total) DO(total)
+  DO(pick) DO(unpick) DO(normalise) DO(normalise_slope) DO(outer_total) DO(total) \
+  DO(convolve) DO(correlate) DO(flat_total) DO(unlargest)
 
 #define ENUMERATE(name, ...) op_##name,
 enum Operation { ELEMENTWISE(ENUMERATE) STRUCTURED(ENUMERATE) };
@@ -49,7 +51,7 @@ struct Instruction {
   int64_t out, a, b;       // First columns: in scratch memory or, complemented, on the tape.
   int64_t width, a_width;  // Of `out`, and of `a`.
   int64_t tensor, offset, out_stride, a_stride;
-  int64_t bias, bias_offset;
+  int64_t bias, bias_offset, table;
   int64_t paired;  // Where `Job::paired` has a product's weights in pairs, or -1.
   float x, y;
 };
@@ -80,13 +82,13 @@ static bool in_pairs(const Job& job, const Instruction& in) {
   return job.bfloat16 && std::min(in.width, in.a_width) >= LANES;
 }
 
-// RMS normalisation or, given the result's gradient `b`, its derivative.
+// RMS normalisation of `in.y` columns or, given the result's gradient `b`, its derivative.
 template <int VECTORS>
 static void normalise(const Instruction& in, float* out, const float* a, const float* b,
                       const float* gains) {
   auto at = [](long c, int v) { return (c * VECTORS + v) * LANES; };
   auto gain = [&](long c) { return gains ? gains[c] : 1.f; };
-  const long width = in.width;
+  const long width = in.y;
   Vector scale[VECTORS] = {}, along[VECTORS] = {};
   for (long c = 0; c < width; c++)
 #pragma GCC unroll 2
@@ -143,6 +145,11 @@ static void across_columns(const Instruction& in, long tile, float* out, const f
         for (long lane = 0; lane < LANES; lane++)
           if (const float place = b[c * tile + lane]; 0 <= place && place < width)
             out[(long)place * tile + lane] += a[c * tile + lane];
+      break;
+    case op_unlargest:  // The derivative of `largest`, given its gradient and the argmax.
+      for (long c = 0, group = width / in.a_width; c < in.a_width; c++)
+        for (long member = 0; member < group; member++, out += tile)
+          store(out, load(b + c * tile) == all(member) ? load(a + c * tile) : Vector{});
       break;
     case op_argmax:
     case op_largest:
@@ -217,9 +224,24 @@ static void run_step(const Job& job, long tile_index, long step, float* memory) 
         break;
       case op_normalise:
       case op_normalise_slope:
-        (tile > LANES ? normalise<2> : normalise<1>)(
-            in, out, as, in.operation == op_normalise ? nullptr : bs, tensor);
+        for (long at = 0; at < size; at += (long)y * tile)
+          (tile > LANES ? normalise<2> : normalise<1>)(
+              in, out + at, as + at, in.operation == op_normalise ? nullptr : bs + at, tensor);
         break;
+      case op_convolve:
+      case op_correlate: {
+        if (!tensor && in.operation == op_convolve) {  // The weights are b's, the same in all rows.
+          tensor = memory + job.scratch_columns * tile;
+          for (long c = 0; c < (long)x; c++) tensor[c] = bs[c * tile];
+        }
+        const Weights weights = {tensor, job.at(in.bias, in.bias_offset), in.out_stride, in.a_stride};
+        const int32_t* table = (const int32_t*)job.at(in.table, 0);
+        if (in.operation == op_correlate)  // Side by side for `flat_total`, or one to a column.
+          std::fill_n(out, size, 0.f), correlate(weights, table, as, bs, out, tensor ? 1 : tile, tile);
+        else
+          (tile > LANES ? convolve<2> : convolve<1>)(weights, table, as, out, in.width);
+        break;
+      }
       default:
         for (long lane = 0; lane < tile; lane += LANES)
           across_columns(in, tile, out + lane, as + lane, bs + lane, tensor);
@@ -228,11 +250,17 @@ static void run_step(const Job& job, long tile_index, long step, float* memory) 
 }
 
 // Adds to a parameter's gradient a sum over the whole tape, in an order that no thread can change.
-// `total` gives [a_width]. `outer_total` gives [a_width, width].
+// `total` gives [a_width], `outer_total` [a_width, width], and `flat_total` [x].
 static void run_total(const Job& job, const Instruction& in) {
   const long tile = job.tile, pages = job.tiles() * job.steps, page = job.tape_columns * tile;
   const float* a = job.tape + ~in.a * tile;
   float* result = job.at(in.tensor, in.offset);
+  if (in.operation == op_flat_total) {
+    for (long p = 0; p < pages; p++)
+#pragma omp simd
+      for (long i = 0; i < (long)in.x; i++) result[i] += a[p * page + i];
+    return;
+  }
   if (in.operation == op_total) {
     Vector* sums = (Vector*)scratch(in.a_width * LANES);
     std::fill_n(sums, in.a_width, Vector{});
