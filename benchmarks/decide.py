@@ -16,16 +16,26 @@ from dreamer.api.world import LoadedWorldModel
 from examples.tank import Tank
 
 STEPS, AHEAD, STARTS, SAMPLES = 60, [0, 4, 14], (0, 15, 30, 45), 100
+TRIP = 53
 QUIET = {"collector": "inline", "threads": 1, "wandb.mode": "disabled", "eval.episodes": 0}
 QUIET |= {"log.report_every_frames": 0}
 
 Episodes = tuple[np.ndarray, np.ndarray, np.ndarray]  # Observations, actions, rewards: [T, N, ...]
 
 
-def trained(run_dir: Path, seed: int, frames: int, **tank: float) -> Path:
+class Tripping(Tank):
+    """It shuts down once the water passes `TRIP` °C from below. Each step until then earns 20."""
+
+    def step(self, action: np.ndarray) -> tuple:
+        before = self.water
+        seen, reward, _, truncated, info = super().step(action)
+        return seen, reward + 20, before < TRIP <= self.water, truncated, info
+
+
+def trained(run_dir: Path, seed: int, frames: int, task: type = Tank, **tank: float) -> Path:
     if not run_dir.exists():
         own = {"seed": seed, "frames": frames} | {f"env.kwargs.{k}": v for k, v in tank.items()}
-        dreamer.fit(Tank, run_dir, settings=QUIET | own)
+        dreamer.fit(task, run_dir, settings=QUIET | own)
     return run_dir
 
 
@@ -57,6 +67,21 @@ def bands(model: LoadedWorldModel, episodes: Episodes) -> str:
         f"observations {held[:, :-1].mean(1).round()}%, rewards {held[:, -1].round()}%, "
         f"width {np.median(widths):.2f} °C, novel {np.mean(np.array(novelty) > 1):.1%}"
     )
+
+
+def endings(model: LoadedWorldModel, episodes: Episodes) -> str:
+    """For groups of like predictions, the chance of an ending beside the real share of them."""
+    (seen, actions, _), chances, real = episodes, [], []
+    trips = (seen[:-1, :, 0] < TRIP) & (seen[1:, :, 0] >= TRIP)
+    for t in range(0, STEPS - 15, 3):
+        if (on := ~trips[:t].any(0)).any():
+            state = model.observe(seen[: t + 1, on], actions[:t, on])
+            future = model.imagine(state, actions[t : t + 15, on], samples=SAMPLES)
+            chances.append(1 - future.continues.mean(1)[AHEAD])
+            real.append(trips[t : t + 15, on].cumsum(0)[AHEAD] > 0)
+    chance, ended = np.concatenate(chances, 1), np.concatenate(real, 1)
+    groups = (np.digitize(chance, [0.05, 0.5, 0.95]) == group for group in range(4))
+    return ", ".join(f"{chance[x].mean():.0%} and {ended[x].mean():.0%} of {x.sum()}" for x in groups)
 
 
 def far(model: LoadedWorldModel, episodes: Episodes) -> str:
@@ -105,6 +130,8 @@ def measure(out: Path, seed: int, count: int) -> None:
         print(f"{name}, error of the actor {-own[2].mean():.2f} °C, planning {planned}")
     early = dreamer.load_world_model(trained(out / f"early_{seed}", seed, 1500))
     print(f"noisy at 1,500 frames, random actions: {bands(early, random)}")
+    tripping = dreamer.load_world_model(trained(out / f"tripping_{seed}", seed, 6000, Tripping))
+    print(f"endings, predicted and real: {endings(tripping, play(at_random, 3 * count))}")
     other = dreamer.load_policy(trained(out / f"other_{seed}", seed, 6000, set_point=58))
     pair = (error(p, 5, set_point=58) for p in (other, dreamer.load_policy(run, reward=warmer)))
     print("58 °C: error if trained on it {}, and planning with no training {}".format(*pair))

@@ -24,7 +24,7 @@ RIDGE = 0.03  # For each example.
 FLOOR = 0.1  # Of the median error, so that one near 0 does not rule the fit of their logarithms.
 # The model has half memorised rows that have few neighbours, so their errors understate new ones.
 # A band grows as this power of the novelty over the usual one.
-MEMORISED = 0.15
+MEMORISED = 0.3
 MOST_FEATURES = 256  # Of h.
 BAND = 0.9  # The central share in which held-out errors are compared with the others.
 
