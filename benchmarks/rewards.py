@@ -84,6 +84,14 @@ def hold_far_side(observation: np.ndarray, action: np.ndarray, following: np.nda
     return 1000 * (1 - abs(following[:, 0] + 0.5))
 
 
+def walker_run(observation: dict, action: np.ndarray, following: dict) -> np.ndarray:
+    """dm_control's reward for walker-run over two frames, with the torso's speed for the body's."""
+    short = (1.2 - following["height"]).clip(0) / 0.6
+    standing = (3 * 0.1 ** (short**2) + (1 + following["orientations"][:, 0]) / 2) / 4
+    moving = (following["velocity"][:, 1] / 8).clip(0, 1)
+    return 2 * standing * (5 * moving + 1) / 6
+
+
 class Dock(gym.Env):
     """A goal environment: -1 for each step that ends over `radius` from a goal in a 4-D cube."""
 
