@@ -81,7 +81,9 @@ def endings(model: LoadedWorldModel, episodes: Episodes) -> str:
             real.append(trips[t : t + 15, on].cumsum(0)[AHEAD] > 0)
     chance, ended = np.concatenate(chances, 1), np.concatenate(real, 1)
     groups = (np.digitize(chance, [0.05, 0.5, 0.95]) == group for group in range(4))
-    return ", ".join(f"{chance[x].mean():.0%} and {ended[x].mean():.0%} of {x.sum()}" for x in groups)
+    return ", ".join(
+        f"{chance[x].mean():.0%} and {ended[x].mean():.0%} of {x.sum()}" for x in groups
+    )
 
 
 def far(model: LoadedWorldModel, episodes: Episodes) -> str:

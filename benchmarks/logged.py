@@ -187,6 +187,10 @@ def table_line(name: str, options: argparse.Namespace) -> str:
         scores = [measure(name, method, s, options.out, options.overrides) for s in options.seeds]
         listed = ", ".join(f"{score:.3g}" for score in scores)
         cells.append(f"{statistics.fmean(scores):.3g} ({listed})" if len(scores) > 1 else listed)
+        if method == "logged":
+            runs = (options.out / f"{name}-logged-{seed}" for seed in options.seeds)
+            lowest = (min(logged_values(each, f"eval/{row.metric}")) for each in runs)
+            cells[-1] += f"; at worst {', '.join(f'{score:.3g}' for score in lowest)}"
     return f"| {' | '.join(cells)} |"
 
 

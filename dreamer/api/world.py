@@ -13,7 +13,14 @@ import numpy as np
 import torch
 
 from dreamer.deciding.experience import NoExperience
-from dreamer.deciding.futures import Situation, drawn_categories, joined, reading, roll
+from dreamer.deciding.futures import (
+    Situation,
+    chance_to_go_on,
+    drawn_categories,
+    joined,
+    reading,
+    roll,
+)
 from dreamer.deciding.uncertainty import Uncertainty
 from dreamer.envs.codec import Codec, leaf, nest, pick
 from dreamer.envs.inverse import agent_actions, env_observations
@@ -91,7 +98,7 @@ class LoadedWorldModel:
         self.action_repeat = spaces.calls_per_action(config.env.action_repeat)
         self._world, self._spaces, self._codec = world, spaces, Codec(spaces)
         self._observed = spaces.included
-        self._discount = max(config.learner.discount or 1, 1e-6)
+        self._discount = config.learner.discount
 
     @torch.no_grad()
     def observe(self, observations: Any, actions: Any, state: Situation | None = None) -> Situation:
@@ -154,7 +161,7 @@ class LoadedWorldModel:
             path = roll(world, start.state, taken.clamp(-1, 1))
             future = joined(path)
             decoded, rewards = world.decode(future), world.reward(future)
-            continues, shape = self._continues(future), (steps, *batch)
+            continues, shape = chance_to_go_on(world, future, self._discount), (steps, *batch)
         else:
             generator = _generator(samples, seed)
             decoded, rewards, continues = self._sample(start, taken, samples, generator)
@@ -181,12 +188,10 @@ class LoadedWorldModel:
         decoded = self._world.decode(future, ("category", "image"))
         if classes := self._spaces.category_classes:
             decoded["category"] = drawn_categories(decoded["category"], classes, generator)
-        goes_on = self._continues(future).bernoulli(generator=generator)
+        chances = chance_to_go_on(self._world, future, self._discount)
+        goes_on = chances.bernoulli(generator=generator)
         decoded["vector"] = outcomes[:, :-1]
         return decoded, outcomes[:, -1], goes_on.view(len(actions), -1).cumprod(0)
-
-    def _continues(self, state: State) -> torch.Tensor:
-        return (self._world.continuation(state, self._discount) / self._discount).clamp(max=1)
 
     @torch.no_grad()
     def _novelty(

@@ -83,6 +83,12 @@ def roll(
         yield (state := world.imagine(state, action, noise))
 
 
+def chance_to_go_on(world: WorldModel, state: State, discount: float | None) -> Tensor:
+    """[N], without any `discount` that the head was trained with."""
+    discount = max(discount or 1, 1e-6)
+    return (world.continuation(state, discount) / discount).clamp(max=1)
+
+
 def joined(path: Iterable[State]) -> State:
     """T states [N, ...] -> [T * N, ...]"""
     return State(*map(torch.cat, zip(*path, strict=True)))

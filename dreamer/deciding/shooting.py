@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dreamer.collection.acting import Acting, Behaviour
 from dreamer.deciding.budget import Budget
-from dreamer.deciding.futures import joined, reading
+from dreamer.deciding.futures import chance_to_go_on, joined, reading
 from dreamer.deciding.novelty import Novelty
 from dreamer.envs.reward_function import RewardFunction, as_decoded
 from dreamer.learning.agent import Agent
@@ -50,7 +50,7 @@ class Shooting(Acting):
         super().__init__(controller, batch_size, seed)
         self._agent, self._spaces, self._novelty = agent, spaces, novelty
         self._reward = RewardFunction(reward, spaces, "The reward function")
-        self._discount = max(config.learner.discount or 1, 1e-6)
+        self._discount = config.learner.discount
         self._budget = None
         if agent.constraint is not None:
             self._budget = Budget(agent.world, agent.constraint, config.constraint, batch_size)
@@ -88,7 +88,7 @@ class Shooting(Acting):
             actions.append(self._legal(wish, now, None if step else seen.get("mask")))
             path.append(now := world.imagine(now, actions[-1], torch.zeros_like(now.z)))
         plans, future = torch.stack(actions), joined(path)
-        goes_on = (world.continuation(future, self._discount) / self._discount).clamp(max=1)
+        goes_on = chance_to_go_on(world, future, self._discount)
         alive = (
             torch.cat([torch.ones(CANDIDATES), goes_on[:-CANDIDATES]]).view(STEPS, -1).cumprod(0)
         )

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dreamer.learning.window import Gather, Window
+from dreamer.maths.transforms import in_float32
 from dreamer.models.world import WorldModel
 from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
@@ -70,7 +71,7 @@ def lagged_correlations(values: Tensor, window: Window, gather: Gather) -> Tenso
     rows = F.normalize(rows - goes_on * (rows.sum(0) / goes_on.sum().clamp(min=1)), dim=0)
     now, before, action = rows[:, :size], rows[:, size : 2 * size], rows[:, 2 * size :]
     own = 1 + (now * (before - now)).sum(0)  # 1 for a value that keeps still, which is no noise.
-    with torch.autocast("cuda" if now.is_cuda else "cpu", enabled=False):
+    with in_float32(now):
         return torch.cat([own[None], action.T @ now])
 
 

@@ -14,7 +14,7 @@ class RewardScale(NamedTuple):
     """Scalars. The heads count in (reward - centre) / unit."""
 
     centre: Tensor
-    spread: Tensor  # The mean absolute deviation, which rare large rewards move little.
+    spread: Tensor  # The mean absolute deviation, or the standard one where rewards are sparse.
     batches: Tensor  # Seen since rewards first differed.
     terminates: Tensor  # 1 once an episode has.
 

@@ -31,6 +31,11 @@ def typical(samples: Tensor) -> Tensor:
     return finite & ((low > high) | ((samples >= low - margin) & (samples <= high + margin)))
 
 
+def in_float32(x: Tensor) -> torch.autocast:
+    """A context in which products on the device of `x` are not rounded to half precision."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
+
+
 def unit_moments(size: int) -> Tensor:
     """[3, size]: mean 0 and variance 1, from no batches."""
     return torch.stack([torch.zeros(size), torch.ones(size), torch.zeros(size)])

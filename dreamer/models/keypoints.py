@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dreamer.maths.transforms import in_float32
 from dreamer.models.images import PATCH, Shape
 from dreamer.models.layers import forbid_tracing, initial_weight
 from dreamer.settings.algorithm import ModelConfig
@@ -33,7 +34,7 @@ class Keypoints(nn.Module):
         """uint8 [N, H, W, C] -> [N, outputs]: strengths, rows and columns"""
         forbid_tracing(image)
         # Half precision could not hold the exponentials.
-        with torch.autocast("cuda" if image.is_cuda else "cpu", enabled=False):
+        with in_float32(image):
             change = image.to(self.background.dtype, copy=True).sub_(self.background)
             filters = self.filters.unflatten(1, (PATCH, PATCH, -1)).permute(0, 3, 1, 2)
             fits = F.conv2d(change.permute(0, 3, 1, 2), filters, stride=PATCH).flatten(2).mT

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamer.maths.transforms import unit_moments
+from dreamer.maths.transforms import in_float32, unit_moments
 from dreamer.models.layers import forbid_tracing
 
 THUMBNAIL_CELL = 4  # Pixels per side.
@@ -46,7 +46,7 @@ class Shrink(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         forbid_tracing(image)
         # Half precision would round away the smallest movements.
-        with torch.autocast("cuda" if image.is_cuda else "cpu", enabled=False):
+        with in_float32(image):
             strips = (self.rows @ image.float().flatten(2)).unflatten(2, image.shape[2:])
             # With the channels last, this would be thousands of products three columns wide.
             return (strips.mT.contiguous() @ self.columns.T).mT.contiguous()

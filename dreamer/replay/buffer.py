@@ -83,7 +83,7 @@ class ReplayBuffer:
         index = self.sampler.draw(batch_size)
         rows = self.storage.read(index)
         if self.cap:
-            self.cap.apply(*(rows[key].numpy() for key in ("reward", "is_first", "is_terminal")))
+            self.cap.apply_to(rows)
         return TensorDict(rows, batch_size=index.serial.shape), index
 
     def __getitem__(self, index: RowIndex) -> TensorDict:

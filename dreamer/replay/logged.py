@@ -143,9 +143,7 @@ class MixedReplay:
         rows = self.logged.storage.read(index, tuple(collected.storage.columns))
         index = RowIndex(np.full_like(index.stream, LOGGED), index.serial)
         if collected.cap:
-            collected.cap.apply(
-                *(rows[key].numpy() for key in ("reward", "is_first", "is_terminal"))
-            )
+            collected.cap.apply_to(rows)
         if count < batch_size:
             others, where = collected.sample(batch_size - count)
             rows = {key: torch.cat([own, others[key]]) for key, own in rows.items()}

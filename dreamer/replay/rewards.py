@@ -1,8 +1,10 @@
 """Tells a sensor's glitch from a rare reward, as far as anything can: the second comes again."""
 
 import logging
+from collections.abc import Mapping
 
 import numpy as np
+from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,9 @@ class LoneReward:
     def add(self, rewards: np.ndarray, is_first: np.ndarray) -> None:
         ordered = np.sort(np.concatenate([self._extremes, rewards[~is_first]]))
         self._extremes = np.delete(ordered, np.s_[2:-2])
+
+    def apply_to(self, rows: Mapping[str, Tensor]) -> None:
+        self.apply(*(rows[key].numpy() for key in ("reward", "is_first", "is_terminal")))
 
     def apply(self, rewards: np.ndarray, is_first: np.ndarray, is_terminal: np.ndarray) -> None:
         """In place."""
