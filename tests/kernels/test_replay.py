@@ -106,7 +106,10 @@ def test_stages_on_many_threads_keep_the_order_of_reads_and_writes(seed):
                 case 2:
                     a[:9].copy_(c[:99].sort().values[:9])
 
-    values, recorder = [torch.zeros(70_000) for _ in range(8)], recording.Recorder()
+    values, recorder = (
+        [torch.zeros(recording.SHARED // 4 + 1) for _ in range(8)],
+        recording.Recorder(),
+    )
     with recorder.watching():
         shuffle(values)
     recorder.lay_out(())

@@ -17,11 +17,14 @@ from torch.utils import _python_dispatch as dispatch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from dreamer.kernels.fusion.calls import Call, calls_for
+from dreamer.kernels.fusion.memory import first_fit
 from dreamer.kernels.fusion.schedule import Schedule, Stage, dependencies, groups
 
 Tensors = list[Tensor]
 
 ALIGNMENT = 64
+# Sharing memory makes stages wait for each other, so only tensors of so many bytes do, by pages.
+SHARED, PAGE = 1 << 20, 1 << 18
 # These hand a tensor's values to Python, and no operation of ATen shows it.
 READERS = ("tolist", "numpy", "data_ptr", "__repr__", "__dlpack__", "__reduce_ex__")
 UNREPEATABLE = {
@@ -68,8 +71,10 @@ def _recorder() -> "Recorder | None":
 
 @dataclass(eq=False)
 class _Block:
-    """The storage of a tensor that the code has made."""
+    """The storage of a tensor that the code has made. Times count recorded steps."""
 
+    first: int
+    last: int = 0
     size: int = 0
     start: int = 0
 
@@ -171,10 +176,14 @@ class Recorder(dispatch.TorchDispatchMode):
     def lay_out(self, outputs: Any) -> int:
         """Give each tensor its place, and keep `outputs`. Returns the bytes that a replay needs."""
         self._outputs = tree_map_only(Tensor, self._place, outputs)
-        self._size = 0
-        for block in self._blocks.values():  # Sharing memory would make stages wait for each other.
-            block.start = self._size
-            self._size += -(-block.size // ALIGNMENT) * ALIGNMENT
+        large = [block for block in self._blocks.values() if block.size >= SHARED]
+        starts, self._size = first_fit((-(-x.size // PAGE) * PAGE, x.first, x.last) for x in large)
+        for block, start in zip(large, starts, strict=True):
+            block.start = start
+        for block in self._blocks.values():
+            if block.size < SHARED:
+                block.start = self._size
+                self._size += -(-block.size // ALIGNMENT) * ALIGNMENT
         return self._size
 
     def replay(self, threads: int, is_stale: Callable[[], bool]) -> Callable[[], Any]:
@@ -207,7 +216,7 @@ class Recorder(dispatch.TorchDispatchMode):
 
         lasting = {x for step in self._steps for x in step.writes if not isinstance(x, _Block)}
         steps = [_Step(is_stale, (), lasting, set()), *self._steps]  # type: ignore[arg-type]
-        needs = dependencies(step[2:] for step in steps)
+        needs = dependencies((_pages(step.reads), _pages(step.writes)) for step in steps)
         members = groups(needs, [not isinstance(x, Call) or x.tasks > 1 for x, *_ in steps])
         group_of = {step: group for group, own in enumerate(members) for step in own}
         schedule = Schedule(
@@ -233,7 +242,7 @@ class Recorder(dispatch.TorchDispatchMode):
             return  # A view that does not say so.
         made = [x if is_new else None for x, is_new in zip(results, new, strict=True)]
         for x in _tensors(made):
-            self._blocks[_storage(x)] = _Block()
+            self._blocks[_storage(x)] = _Block(len(self._steps))
             self._place(x)
         calls = calls_for(func.overloadpacket.__name__, result, args, kwargs)
         for call, tensors in calls or ():
@@ -250,7 +259,7 @@ class Recorder(dispatch.TorchDispatchMode):
     def _place(self, x: Tensor) -> _Place | Tensor:
         if (block := self._blocks.get(_storage(x))) is None:
             return x.detach()
-        block.size = max(block.size, x.untyped_storage().nbytes())
+        block.size, block.last = max(block.size, x.untyped_storage().nbytes()), len(self._steps)
         return _Place(block, x.dtype, x.shape, x.stride(), int(x.storage_offset()))
 
 
@@ -259,6 +268,12 @@ def _in_torch(func: Any, args: Any, kwargs: Any, places: list[Tensor | None]) ->
     for place, x in zip(places, _listed(func(*args, **kwargs)), strict=True):
         if place is not None:
             place.copy_(x)
+
+
+def _pages(storages: set[Hashable]) -> set[Hashable]:
+    """Blocks that share memory become the addresses of their pages."""
+    shared = {x for x in storages if isinstance(x, _Block) and x.size >= SHARED}
+    return storages - shared | {at for x in shared for at in range(x.start, x.start + x.size, PAGE)}
 
 
 def _changed_by(func: Any, args: Any, kwargs: Any) -> Tensors:
