@@ -21,6 +21,7 @@ from dreamer.settings.config import ColumnsConfig
 
 HEADER_WITHIN = 100  # Lines.
 BATCH = 50_000  # Rows, whose cells are Python objects at one time.
+CELL_BYTES = 16  # While it is sorted and cut, a table is held twice, in float64.
 LOOKS_LIKE_TIME = r"\d+[-/.]\d+[-/.]\d+|\d:\d\d"
 
 
@@ -44,7 +45,7 @@ class CsvFile:
             rows, key=lambda row: likeness(row[0], config), default=([], ",", 0)
         )
         self.columns = choose_columns(header, config)
-        self.nbytes = file.stat().st_size
+        self.nbytes = file.stat().st_size + CELL_BYTES * self.rows * len(self.columns.used)
         below = [row for row, mark, n in rows if mark == self._delimiter and n > self._skipped]
         if self.rows < HEADER_WITHIN and not any(map(any, below)):
             raise NoEpisodes("it has a header, and no rows. Export it again.")
@@ -61,7 +62,8 @@ class CsvFile:
                 pandas.DataFrame([*batch.values()], [*batch], used, dtype="string[pyarrow]")
             )
         frame = pandas.concat(frames)
-        texts = {index: cells.tidied(frame[index]) for index in used}
+        frames.clear()
+        texts = {index: cells.tidied(frame.pop(index)) for index in used}
         # Units, a repeated header or a note: a row with no number in it counts as blank.
         wordy = frame.index
         for index in self.columns.roles["observations"] + self.columns.roles["actions"]:
@@ -110,7 +112,7 @@ class ParquetFile:
         with opened_parquet(file) as opened:
             self.rows, schema = opened.metadata.num_rows, opened.schema_arrow
         self.columns = choose_columns(schema.names, config)
-        self.nbytes = 8 * self.rows * len(self.columns.used)
+        self.nbytes = CELL_BYTES * self.rows * len(self.columns.used)
         _check_time(self.columns, [str(t).startswith("timestamp") for t in schema.types], config)
 
     def read(self) -> Table:

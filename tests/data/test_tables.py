@@ -185,3 +185,10 @@ def test_a_pattern_that_gives_two_files_other_orders(tmp_path):
     )
     with pytest.raises(DreamerError, match=r"t_a, t_b, action, and .* t_b, t_a, action"):
         read(tmp_path, *OFFLINE, "data.columns.observations=t_*")
+
+
+def test_a_table_is_refused_where_its_text_would_fit_and_its_numbers_not(tmp_path, monkeypatch):
+    (file := tmp_path / "log.csv").write_text("obs,action\n" + "1,0.5\n2,0.25\n" * 500)
+    monkeypatch.setattr("dreamer.data.loading.memory_limit", lambda: 6 * file.stat().st_size)
+    with pytest.raises(DreamerError, match="of memory to read"):
+        read(file, *OFFLINE)
