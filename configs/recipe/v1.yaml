@@ -87,7 +87,6 @@ learner:
     continuation: 10
     dynamics: 1          # these two together have the gradient of one plain KL
     representation: 1
-    value_gap: 0
     actor: 1
     critic: 0.5
     replay_value: 0
@@ -99,5 +98,4 @@ learner:
     epsilon: 1e-7
     clip: 100
     actor_spike: null
-    halving: 0
     warmup: 0

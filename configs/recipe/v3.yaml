@@ -91,7 +91,6 @@ learner:
     continuation: 1
     dynamics: 1
     representation: 0.1
-    value_gap: 0
     actor: 1
     critic: 1
     replay_value: 0.3
@@ -103,5 +102,4 @@ learner:
     epsilon: 1e-20
     clip: 0.3
     actor_spike: null
-    halving: 0
     warmup: 1000

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamer.deciding.futures import joined
+from dreamer.learning.actor_critic import critic_unit
 from dreamer.learning.agent import Agent
 from dreamer.learning.normalisation import discount
 from dreamer.maths.distributions import one_hot
@@ -44,6 +45,7 @@ class Lookahead(nn.Module):
         self.discount = float(discount(config, agent.start_share, agent.terminal_share))
         scale = RewardScale(*agent.world.reward_scale)
         self.ending = float(scale.ending(self.discount)) * config.scale_rewards
+        self.unit = float(critic_unit(agent, config))
         self.scale = float(return_scale(agent.return_range))
         usual = float(agent.ensemble.mean_disagreement) if "ensemble" in agent.terms else 0
         self.price = usual and IGNORANCE / usual
@@ -97,7 +99,7 @@ class Lookahead(nn.Module):
         head = world.continuation_head
         goes_on = alive if head is not None and head.includes_discount else self.discount * alive
         reward = config.rewards.task * (reward + (self.discount - goes_on) * self.ending)
-        value = agent.baseline + agent.critic.mean(agent.critic(states.features()))
+        value = agent.baseline + self.unit * agent.critic.mean(agent.critic(states.features()))
         stopped = value if config.value_includes_arrival else reward + goes_on * value
         reward, goes_on, stopped = (x.view(STEPS, -1) for x in (reward, goes_on, stopped))
         total = stopped[-1]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dreamer.diagnosis.rewards import Rewards, foresee
 from dreamer.learning import normalisation
-from dreamer.learning.actor_critic import Predictions, predict, score, with_endings
+from dreamer.learning.actor_critic import Predictions, critic_unit, predict, score, with_endings
 from dreamer.learning.agent import Agent
 from dreamer.learning.exploration import intrinsic_reward
 from dreamer.learning.objective import SATURATED
@@ -154,7 +154,7 @@ def _returns(
         return scale.unit * (value + task * scale.level(discount))
 
     heads = judged(states.features()[None])
-    value = agent.baseline + heads.value
+    value = agent.baseline + critic_unit(agent, config) * heads.value
     if config.value_includes_arrival:
         value = (value - heads.reward) / discount
     value, paid = uncentred(value[0]), (task * rows["reward"][None] + scale.unit * bonus(heads))[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dreamer.learning.agent import Agent
 from dreamer.learning.window import Window
-from dreamer.maths.returns import lambda_returns
+from dreamer.maths.returns import lambda_returns, return_scale
 from dreamer.models.actor import Actor
 from dreamer.models.rssm import RSSM
 from dreamer.settings.algorithm import LearnerConfig
@@ -92,7 +92,7 @@ def score(agent: Agent, config: LearnerConfig, predictions: Predictions) -> Scor
     else:
         steps = slice(1, None)
         weight = continuation[:-1].detach().cumprod(0)
-    value = agent.baseline + value
+    value = agent.baseline + critic_unit(agent, config) * value
     returns = lambda_returns(reward[steps], continuation[steps], value[1:], config.return_lambda)
     return Scores(returns, value[:-1].detach(), weight)
 
@@ -105,7 +105,7 @@ def critic_loss(
     It resolves small differences best near 0, and the level of all values would settle last.
     """
     returns, value, weight = scores
-    target = returns - centre
+    target = (returns - centre) / critic_unit(agent, config)
     fit = critic_fit(agent, config, heads.critic_output[:-1], target, heads.slow_value[:-1])
     if config.expectile != 0.5:
         fit = fit * torch.where(returns > value, 2 * config.expectile, 2 - 2 * config.expectile)
@@ -119,8 +119,13 @@ def target_centre(agent: Agent, config: LearnerConfig, values: Tensor, error: Te
     draw, and would shake all targets alike, so it counts in full only when it is far off.
     """
     offset = values.median() - agent.baseline
-    pull = (offset / config.off_centre).square().clamp(config.centring, 1)
+    pull = (offset / critic_unit(agent, config)).square().clamp(config.centring, 1)
     return agent.baseline + error + pull * offset
+
+
+def critic_unit(agent: Agent, config: LearnerConfig) -> Tensor | float:
+    """With a baseline, the critic says how far a value is from it, in ranges of the returns."""
+    return return_scale(agent.return_range) if config.baseline_rate else 1
 
 
 def critic_fit(
@@ -160,7 +165,8 @@ def sequel_return(agent: Agent, config: LearnerConfig, window: Window) -> tuple[
     zeros = torch.zeros_like(window.reward[-1])
     if (sequel := window.sequel) is None:
         return zeros, zeros.clone()  # A stage compiled for one tensor given twice expects that.
-    value = agent.baseline + agent.critic.mean(agent.critic(sequel.state.features()))
+    value = agent.critic.mean(agent.critic(sequel.state.features()))
+    value = agent.baseline + critic_unit(agent, config) * value
     value = torch.where(sequel.is_terminal, config.rewards.task * window.ending, value)
     ahead = torch.arange(len(sequel.reward), dtype=zeros.dtype, device=zeros.device)[:, None]
     earned = (window.discount**ahead * (ahead < sequel.steps) * sequel.reward).sum(0)
@@ -185,8 +191,8 @@ def replay_value_loss(
     `sequel` is from `sequel_return`. The features keep their gradient, to train the world model.
     """
     reward, is_last, is_terminal = window.reward, window.is_last, window.is_terminal
-    output = agent.critic(features)
-    bootstrap = agent.baseline + agent.critic.mean(output.detach())
+    output, unit = agent.critic(features), critic_unit(agent, config)
+    bootstrap = agent.baseline + unit * agent.critic.mean(output.detach())
     bootstrap[starts] = imagined_returns
     mix = config.return_lambda if config.replay_lambda is None else config.replay_lambda
     earned = config.rewards.task * (reward[1:] + window.discount * window.ending * is_terminal[1:])
@@ -198,6 +204,8 @@ def replay_value_loss(
         real = lambda_returns(earned, continuation, ends, (~is_last[1:]).float())
         returns = torch.lerp(returns, real, share)
     if config.replay_regret is not None:  # An old or random action's disaster is not the actor's.
-        returns = returns.maximum(bootstrap[:-1] - config.replay_regret)
+        returns = returns.maximum(bootstrap[:-1] - config.replay_regret * unit)
     slow_value = _slow_value(agent, features[:-1])
-    return ~is_last[:-1] * critic_fit(agent, config, output[:-1], returns - centre, slow_value)
+    return ~is_last[:-1] * critic_fit(
+        agent, config, output[:-1], (returns - centre) / unit, slow_value
+    )

@@ -65,11 +65,6 @@ class Optimiser:
             self._follow_momentum(gradient, -rate * MUON_STEP_RMS)
         torch._foreach_add_(list(self.parameters), self._changes)
 
-    def restart(self) -> None:
-        """Forget all gradients so far, and go back to the first learning rate."""
-        for tensor in self.state_dict().values():
-            tensor.zero_()
-
     def state_dict(self) -> dict[str, Tensor]:
         """Live tensors: copy into them to restore."""
         return {"momentum": self.momentum, "square": self.square, "steps": self.steps}
@@ -81,9 +76,6 @@ class Optimiser:
         rate = self.lr * self.lr_scale * taken
         if config.warmup:
             rate = rate * (self.steps / config.warmup).clamp(max=1)
-        if config.halving:  # As the inverse root of time, which needs no knowledge of a run's end.
-            share = (1 + 3 * self.steps / config.halving).rsqrt()
-            rate = rate * share.clamp(min=config.least_share)
         step = self.steps + 1
         self.steps += taken
         self.square.lerp_((gradient * taken).square(), (1 - BETA2) * taken)

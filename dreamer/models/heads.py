@@ -58,9 +58,6 @@ class HeavyTailedHead(nn.Sequential):
     Its mean is unbiased, and a rare large target pulls no harder than any other. A small error in
     a far bin's chance would swamp that mean, and a network soon memorises the few rows that fall
     there. So beyond `config.tail`, a logit is mostly a base rate, which the state moves slowly.
-
-    Sharp targets make that mean a staircase in the features, which is a poor slope to climb.
-    `config.smoothing` spreads them, as in HL-Gauss (Farebrother et al., 2024), and keeps the mean.
     """
 
     bins: Tensor
@@ -76,7 +73,6 @@ class HeavyTailedHead(nn.Sequential):
         constant("bins", config.unit * grid.sinh())
         constant("widths", self.bins.diff())
         constant("prior", -2 * grid.abs())  # Even chances would let the far bins rule the mean.
-        self.unit, self.smoothing = config.unit, config.smoothing
         self.tail, self.tail_gain = config.tail, config.tail_gain
         if config.tail:
             constant("least_trust", (1 + (grid.sinh() / config.tail).square()).rsqrt())
@@ -87,12 +83,7 @@ class HeavyTailedHead(nn.Sequential):
         return (self._logits(output).softmax(-1) * self.bins).sum(-1)
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        target = target.detach()[..., None]
-        beyond = ((target - self.bins[:-1]) / self.widths).clamp(0, 1)
-        if self.smoothing:  # The mean of those ramps under logistic noise on the target.
-            scale = self.smoothing * (target.square() + self.unit**2).sqrt()
-            rounding = scale * F.softplus(-((target - self.bins) / scale).abs())
-            beyond = beyond + (rounding[..., :-1] - rounding[..., 1:]) / self.widths
+        beyond = ((target.detach()[..., None] - self.bins[:-1]) / self.widths).clamp(0, 1)
         shares = [1 - beyond[..., :1], beyond[..., :-1] - beyond[..., 1:], beyond[..., -1:]]
         return -(self._logits(output).log_softmax(-1) * torch.cat(shares, -1)).sum(-1)
 

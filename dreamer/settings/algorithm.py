@@ -96,7 +96,6 @@ class HeadConfig:
     unit: Positive = setting(1, "what an output of 1 stands for")
     bins: Annotated[int, Ge(2), Le(1_000)] = setting(32, "of heavy_tailed")
     reach: Annotated[Positive, Le(20)] = setting(11, "the outermost are at sinh of this, in units")
-    smoothing: NonNegative = setting(0, "noise on heavy_tailed targets, over their size or unit")
     tail: Positive | None = setting(2, "heavy_tailed chances beyond this many units change slowly")
     tail_gain: Positive = setting(20, "factor on the logits of their base rates")
     init_scale: NonNegative = setting(0, "factor on the last layer's first weights")
@@ -149,9 +148,7 @@ class ModelConfig:
     )
     reward: HeadConfig = section()
     continuation: ContinuationConfig = section()
-    critic: HeadConfig = section(
-        width=per_size(96, 192, 640, 1408), unit=20, tail=None, smoothing=0.3
-    )
+    critic: HeadConfig = section(width=per_size(96, 192, 640, 1408), unit=0.2, tail=None)
     actor: ActorConfig = section()
     ensemble: EnsembleConfig = section()
     encoders: dict[str, str] = setting({}, "your own, by observation key: KEY: module:callable")
@@ -174,7 +171,6 @@ class LossWeights:
     continuation: NonNegative = setting(10, "of that on predicting whether an episode goes on")
     dynamics: NonNegative = setting(1, "of the KL that moves the prior towards the posterior")
     representation: NonNegative = setting(0.1, "of the KL that moves the posterior")
-    value_gap: NonNegative = setting(0.2, "of the prior's error in value, beyond vector_limit")
     actor: NonNegative = setting(1, "of the actor's loss in imagination")
     critic: NonNegative = setting(1, "of the critic's loss in imagination")
     replay_value: NonNegative = setting(
@@ -214,8 +210,6 @@ class OptimiserConfig:
     clip: Positive = setting(20, "the largest gradient norm; with laprop, relative to the tensor's")
     actor_spike: Positive | None = setting(3, "the largest of the actor's, over its running mean")
     warmup: Whole = setting(0, "updates over which the learning rates rise from 0")
-    halving: Whole = setting(2000, "updates after which they have halved; 0 for constant rates")
-    least_share: Fraction = setting(0.5, "of their first values, below which they do not fall")
 
 
 @dataclass(frozen=True)
@@ -245,7 +239,7 @@ class LearnerConfig:
     replay_lambda: Fraction | None = setting(0.7, "that along replayed rows; null is return_lambda")
     real_steps: Annotated[Whole, Le(10_000)] = setting(256, "of real returns past a window's end")
     real_share: Fraction = setting(1, "of those in targets, if sparse and hardly discounted")
-    replay_regret: Positive | None = setting(100, "how far under the critic's a return may be")
+    replay_regret: Positive | None = setting(1, "how far under the critic's such a return may be")
     expectile: Fraction = setting(0.5, "of imagined returns, for the critic; 0.5 is their mean")
     value_includes_arrival: bool = setting(False, "a state's value counts its own reward, as in V1")
     actor_gradient: Literal["dynamics", "reinforce"] = setting(
@@ -266,7 +260,6 @@ class LearnerConfig:
     scale_returns: bool = setting(True, "divide advantages by the running spread of returns")
     baseline_rate: Fraction = setting(0.2, "how fast the level of all values follows; 0 for none")
     centring: Fraction = setting(0.02, "least share of its median that the critic's targets lose")
-    off_centre: Positive = setting(100, "the median of which they lose all")
     slow_critic_rate: Fraction = setting(0.1, "how fast the slow critic follows; 0 for none")
     average_rate: Fraction = setting(0.01, "how fast the evaluated weights follow; 0 for at once")
     average_share: Fraction = setting(0.1, "of all updates, the most that this average spans")

@@ -94,7 +94,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     **{
         f"model.{head}.{key}": value
         for head in ("reward", "critic")
-        for key, value in {"bins": 32, "reach": 11.0, "tail_gain": 20.0, "smoothing": 0.0}.items()
+        for key, value in {"bins": 32, "reach": 11.0, "tail_gain": 20.0}.items()
     },
     "model.reward.tail": 2.0,
     "model.critic.tail": None,
@@ -105,8 +105,6 @@ ADDED_SETTINGS: dict[str, Any] = {
     "learner.real_share": 1.0,
     "learner.replay_regret": None,
     "learner.optimiser.actor_spike": None,
-    "learner.optimiser.halving": 0,
-    "learner.optimiser.least_share": 0.5,
     "learner.held_power": 100.0,
     "learner.vector_floor": 0,
     "learner.least_risk": 0.0,
@@ -114,7 +112,6 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.actor.longest_hold": 0,
     "learner.baseline_rate": 0.0,
     "learner.centring": 0.02,
-    "learner.off_centre": 100.0,
     "learner.reward_gradient": 0.1,
     "learner.held_share": 0.5,
     "learner.held_updates": 500,

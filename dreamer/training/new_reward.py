@@ -52,8 +52,7 @@ def relabel(
 def _forget_old_reward(learner: Learner) -> None:
     """The heads count in the rewards' own centre and unit, so they keep what still holds.
 
-    The next update replaces those two, which would otherwise take thousands to follow. There is
-    much to learn again, so the learning rates go back to their first values.
+    The next update replaces those two, which would otherwise take thousands to follow.
     """
     log.info("The rewards have changed, so their scale and the level of values are measured anew.")
     agent = learner.agent
@@ -61,5 +60,3 @@ def _forget_old_reward(learner: Learner) -> None:
     agent.world.reward_scale.copy_(torch.stack(scale._replace(batches=0 * scale.batches)))
     for statistic in (agent.baseline, agent.value_spread, agent.actor_gradient_norm):
         statistic.zero_()
-    for optimiser in learner.optimisers.values():
-        optimiser.restart()

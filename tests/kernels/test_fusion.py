@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -270,12 +269,11 @@ def test_what_has_no_kernel_runs_in_torch(function):
     run.assert_not_called()
 
 
-MUON = OptimiserConfig("muon", 1, 1, 1, 1e-8, 20, None, warmup=0, halving=0, least_share=1)
-
-
 @pytest.mark.parametrize("rule", ["adam", "laprop", "muon"])
 def test_the_optimisers_step(rule):
-    config = replace(MUON, rule=rule, warmup=2, halving=1, least_share=0.35)
+    config = OptimiserConfig(
+        rule, 1e-2, 1e-2, 1e-2, epsilon=1e-8, clip=20, actor_spike=None, warmup=2
+    )
     shapes = [(1,), (17, 33), (70, 19), (256, 45), (16, 2, 2, 5), (3, 7000), (129, 129)]
     twins = []
     for _ in range(2):
@@ -296,8 +294,9 @@ def test_the_optimisers_step(rule):
 @pytest.mark.parametrize("rank", [1, 5, 1000])
 @pytest.mark.parametrize("shape", [(128, 256), (128, 38), (96, 160)])
 def test_muon_is_accurate_on_gradients_of_low_rank(shape, rank):
+    config = OptimiserConfig("muon", 1, 1, 1, epsilon=1e-8, clip=20, actor_spike=None, warmup=0)
     exact, fused = (
-        Optimiser([nn.Parameter(torch.zeros(shape, dtype=dtype))], MUON, 1)
+        Optimiser([nn.Parameter(torch.zeros(shape, dtype=dtype))], config, 1)
         for dtype in (torch.float64, torch.float32)
     )
     torch.manual_seed(0)
@@ -312,7 +311,8 @@ def test_muon_is_accurate_on_gradients_of_low_rank(shape, rank):
 
 @pytest.mark.parametrize("shape", [(33, 47), (256, 45), (129, 129), (96, 160)])
 def test_muon_takes_nearly_the_same_step_in_bfloat16(shape):
-    plain, fused = (Optimiser([nn.Parameter(torch.zeros(shape))], MUON, 1) for _ in range(2))
+    config = OptimiserConfig("muon", 1, 1, 1, epsilon=1e-8, clip=20, actor_spike=None, warmup=0)
+    plain, fused = (Optimiser([nn.Parameter(torch.zeros(shape))], config, 1) for _ in range(2))
     torch.manual_seed(0)
     # As in real gradients, one direction has most of the norm.
     dominant = torch.randn(shape[0], 1) * torch.randn(shape[1])

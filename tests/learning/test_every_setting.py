@@ -58,7 +58,6 @@ TINY = (
     *("learner.moments_rate=0.9", "learner.vector_limit=2", "learner.free_nats=0.01"),
     *("learner.optimiser.clip=1", "learner.foresight_min=2"),
     *("learner.optimiser.actor_spike=0.5", "learner.replay_regret=0.01"),
-    *("learner.optimiser.halving=3", "learner.optimiser.least_share=0.6", "learner.off_centre=0.1"),
 )
 # Each setting is tried in one after the other, until it makes a difference.
 CONTEXTS = {

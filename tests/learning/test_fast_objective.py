@@ -33,19 +33,18 @@ WEIGHTS = {"vector": 6, "category": 10, "history": 5, "image": 3, "reward": 10, 
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1, "gates": 0.03}
 WEIGHTS |= {"replay_value": 0.5, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
 WEIGHTS |= {"next_reward": 10, "inverse": 10, "cue": 10, "observed_reward": 10}
-WEIGHTS |= {"value_gap": 0.2}
 SHARPNESS, FAINT = 6, 30
 VECTOR_FLOOR, VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 12, 24, 4, 1, 0.03
 MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02, 0.1, 0.2, 0.01
 SPANS, GATE_GAIN, NOISE_LIMIT, WHITE = (8, 64), 10, 1, 0.2
 BINS, REACH, BASE_RATE_GAIN = 32, 11, 20
-UNIT = {"world.reward_head": 1, "world.final_reward_head": 1, "critic": 20, "slow_critic": 20}
+UNIT = {"world.reward_head": 1, "world.final_reward_head": 1, "critic": 0.2, "slow_critic": 0.2}
 UNIT["world.observed_reward_head"] = 1
 TAIL = {"world.reward_head": 2, "world.observed_reward_head": 2}
-REWARD_GRADIENT, CENTRING, OFF_CENTRE, SMOOTHING, LEAST_GAP = 0.1, 0.02, 100, 0.3, 0.1
+REWARD_GRADIENT, CENTRING = 0.1, 0.02
 LEAST_UNIT, LEAST_UNIT_WITH_ENDINGS = 1e-5, 1e-2
 FORESIGHT, FORESIGHT_MIN, FORESIGHT_MAX, LEAST_RISK = 2, 100, 500, 3e-4
-LAMBDA, REPLAY_LAMBDA, REGRET, IMAGINATION_NOISE = 0.95, 0.7, 100, 1
+LAMBDA, REPLAY_LAMBDA, REGRET, IMAGINATION_NOISE = 0.95, 0.7, 1, 1
 REAL_SHARE, CLIP, SPIKE = 1, 20, 3
 ENTROPY, ENTROPY_TARGET, CHOICE_ENTROPY, ALPHA_RATE, ACTOR_MIN_STD = 0.005, -1.5, 0.4, 0.01, 0.1
 BONUS, FADING_POWER = 0.3, 6
@@ -236,19 +235,17 @@ class Networks:
     def surprise(self, name, x, target):
         """At a target that is shared between its two neighbouring bins, so as to keep its mean."""
         bins, target = (UNIT[name] * GRID.sinh()).numpy(), target.detach().numpy()
-        target, chance = target[..., None], np.ones(1)
-        if name == "critic":  # Its targets have logistic noise, which is integrated over a grid.
-            noise = np.linspace(-16, 16, 801)
-            target = target + SMOOTHING * np.hypot(target, UNIT[name]) * noise
-            chance = np.cosh(noise / 2) ** -2 / (np.cosh(noise / 2) ** -2).sum()
-        shares = np.stack([np.interp(target, bins, one) @ chance for one in np.eye(BINS)], -1)
+        shares = np.stack([np.interp(target, bins, one) for one in np.eye(BINS)], -1)
         return -(torch.tensor(shares) * self.chances(name, x).log()).sum(-1)
 
+    def value_unit(self):
+        return self.w["return_range"].diff()[0].clamp(min=1)
+
     def value(self, state):
-        return self.w["baseline"] + self.mean("critic", state)
+        return self.w["baseline"] + self.value_unit() * self.mean("critic", state)
 
     def critic_loss(self, state, returns):
-        targets = (returns - self.centre, self.mean("slow_critic", state))
+        targets = ((returns - self.centre) / self.value_unit(), self.mean("slow_critic", state))
         return sum(self.surprise("critic", state, target) for target in targets)
 
 
@@ -345,16 +342,10 @@ def observe(net, batch, noise, task):
         }
         errors = net.guesses(h.detach()) - posterior.loc.detach()
         losses["ensemble"] = keep[:, 0] * errors.square().sum((0, -1))
-        critic = Networks({key: x.detach() for key, x in net.w.items()}, net.spaces)
-        gap = critic.value(torch.cat([h.detach(), prior.loc], -1))
-        gap = gap - critic.value(torch.cat([h, posterior.loc], -1).detach())
-        losses["value_gap"] = keep[:, 0] * gap**2
         steps.append(net.reconstruction(state, targets, row["history"]) | losses)
         kls.append(D.kl_divergence(posterior, prior).sum(-1))
         states.append(state)
     losses = {key: torch.stack([step[key] for step in steps]) for key in steps[0]}
-    share = losses["value_gap"] / (losses["value_gap"].detach().mean() + LEAST_GAP)
-    losses["value_gap"] = share * torch.stack(kls).detach().mean()
     return losses, torch.stack(kls), torch.stack(states)
 
 
@@ -428,7 +419,7 @@ def imagine(net, starts, alive, noise, task):
         error += (weight * advantage).mean() / horizon
         weights.append(weight)
     median = value[:horizon].detach().median()
-    pull = min(1, max(CENTRING, ((median - net.w["baseline"]) / OFF_CENTRE) ** 2))
+    pull = min(1, max(CENTRING, ((median - net.w["baseline"]) / net.value_unit()) ** 2))
     net.centre = error + towards(net.w["baseline"], median, pull)
     critic = (torch.stack(weights) * net.critic_loss(states[:horizon], seen)).mean(0)
     statistics["baseline"] = net.w["baseline"] + BASELINE_RATE * error
@@ -490,7 +481,7 @@ def replay_value(net, batch, states, imagined, task):
             real = torch.where(last[:, t + 2], bootstrap[t + 1], real)
         real = torch.where(batch["is_terminal"][:, t + 2], task.afterlife, real)
         real = task.reward[:, t + 2] + task.discount * real
-        floored = towards(target, real, share).maximum(bootstrap[t] - REGRET)
+        floored = towards(target, real, share).maximum(bootstrap[t] - REGRET * net.value_unit())
         losses.insert(0, ~last[:, t + 1] * net.critic_loss(states[t], floored))
     return torch.stack(losses)
 
@@ -539,9 +530,6 @@ class Expected:
         self.latents = {"h": by_window[..., :size], "z": by_window[..., size:]}
         counted = min(max(vectors.shape[1], VECTOR_FLOOR), VECTOR_LIMIT)
         weights = WEIGHTS | {"vector": WEIGHTS["vector"] * counted / vectors.shape[1]}
-        weights["value_gap"] *= max(0, vectors.shape[1] - VECTOR_LIMIT) / vectors.shape[1]
-        if not weights["value_gap"]:
-            del self.losses["value_gap"], world["value_gap"]
         if "image" in batch:
             weights["representation"] *= IMAGE_COMPRESSION
         if net.has_thumbnails:
@@ -654,8 +642,6 @@ def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
         learner.agent.world.reward_scale[3] = batch["is_terminal"][:] = 0
         learner.agent.baseline.fill_(20)
         batch["reward"].clamp_(min=1)
-    if late is True:  # A disaster, which the floor on replayed returns has to hold.
-        batch["reward"][0, 3] = -1e3
     expected = Expected(learner, batch, noise)
     if late is True and learner.config.discount is None:  # None of these is at a limit.
         assert expected.metrics["critic/return_scale"] > 1

@@ -17,7 +17,7 @@ def test_adam_matches_torch_and_a_vetoed_step_leaves_no_trace():
     torch.manual_seed(0)
     ours = [nn.Parameter(torch.randn(3, 2)), nn.Parameter(torch.randn(5))]
     theirs = [nn.Parameter(parameter.detach().clone()) for parameter in ours]
-    optimiser = Optimiser(ours, OptimiserConfig("adam", 0, 0, 0, 1e-7, 3.0, None, 0, 0, 1), 0.01)
+    optimiser = Optimiser(ours, OptimiserConfig("adam", 0, 0, 0, 1e-7, 3.0, None, 0), 0.01)
     adam = torch.optim.Adam(theirs, 0.01, eps=1e-7)
     for bad in (torch.nan, torch.inf, 1e30) * 3:
         step(optimiser, [torch.full_like(parameter, bad) for parameter in ours], apply=False)
@@ -31,33 +31,12 @@ def test_adam_matches_torch_and_a_vetoed_step_leaves_no_trace():
 
 def test_laprop_with_warm_up_and_adaptive_clipping_worked_by_hand():
     weight = nn.Parameter(torch.tensor([10.0]))
-    optimiser = Optimiser(
-        [weight], OptimiserConfig("laprop", 0, 0, 0, 1e-20, 0.3, None, 4, 0, 1), 1.0
-    )
+    optimiser = Optimiser([weight], OptimiserConfig("laprop", 0, 0, 0, 1e-20, 0.3, None, 4), 1.0)
     step(optimiser, [torch.tensor([50.0])])  # Clipped to 3, at a rate of 0.
     assert weight.item() == 10
     step(optimiser, [torch.tensor([-1.0])])
     normalised = -1 / ((0.999 * 9 + 1) / 1.999) ** 0.5
     assert weight.item() == pytest.approx(10 - 0.25 * (0.9 + normalised) / 1.9)
-
-
-def test_the_rate_halves_then_falls_ever_more_slowly_to_its_least_share_until_a_restart():
-    weight = nn.Parameter(torch.zeros(1))
-    optimiser = Optimiser(
-        [weight], OptimiserConfig("adam", 0, 0, 0, 1e-8, 9, None, 0, 3, 0.25), 1.0
-    )
-
-    def rate():  # Under a constant gradient, Adam moves by just that.
-        weight.data.zero_()
-        step(optimiser, [torch.ones(1)])
-        return -weight.item()
-
-    rates = [rate() for _ in range(30)]
-    assert [rates[n] for n in (0, 3, 8, 15, 29)] == pytest.approx(
-        [1, 1 / 2, 1 / 3, 1 / 4, 1 / 4], 1e-4
-    )
-    optimiser.restart()
-    assert [rate() for _ in range(4)] == rates[:4]
 
 
 @pytest.mark.parametrize("shape", [(20, 50), (50, 20)])
@@ -76,7 +55,7 @@ def test_muon_follows_nesterov_momentum_for_matrices_and_adam_for_the_rest():
     muon, adam = (
         Optimiser(
             [nn.Parameter(torch.zeros(shape)) for shape in shapes],
-            OptimiserConfig(rule, 0, 0, 0, 1e-8, 1e6, None, 0, 0, 1),
+            OptimiserConfig(rule, 0, 0, 0, 1e-8, 1e6, None, 0),
             0.1,
         )
         for rule in ("muon", "adam")

@@ -27,17 +27,6 @@ def test_a_heavy_tailed_mean_counts_a_rare_large_target_in_full(rare):
     assert head.mean(output).item() == pytest.approx(0.99 + rare / 100, rel=1e-3)
 
 
-@pytest.mark.parametrize("target", [0, 0.3, -7, 55, -4000])
-def test_the_critics_smoothed_target_keeps_its_mean_and_spreads_over_more_than_two_bins(target):
-    model = small_config().model
-    head = HeavyTailedHead(model.layer, model.critic, 3).double()
-    output = torch.zeros(len(head.bins), requires_grad=True)
-    head.loss(output, torch.tensor(target).double()).backward()
-    shares = head.prior.softmax(-1) - output.grad  # The gradient of a cross-entropy.
-    assert (shares @ head.bins).item() == pytest.approx(target, abs=1e-3, rel=1e-5)
-    assert shares.min() > -1e-6 and (shares > 0.01).sum() > 2
-
-
 def test_a_heavy_tailed_head_starts_at_0_and_no_target_pulls_harder_than_another():
     head = heavy_tailed()
     output = head(torch.randn(3, 3))

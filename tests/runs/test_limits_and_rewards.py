@@ -116,11 +116,7 @@ def test_a_reward_function_comes_and_goes_and_the_environments_rewards_stay(tmp_
         resume(128, reward_function=wrong_shape)
     assert files_in(tmp_path) == before
 
-    earlier = load_newest(tmp_path).content["counters"]["updates"]
     metrics, changed = resume(128, reward_function=thousands)
-    saved = load_newest(tmp_path)  # The learning rates have started again.
-    since = saved.content["counters"]["updates"] - earlier
-    assert earlier and saved.tensors()["optimiser.model.steps"] == since
     assert changed and 1500 < reward_centre(tmp_path) < 3500
     for kind in ("episode", "eval"):
         assert values(metrics, f"{kind}/return")[-1] == 15_021

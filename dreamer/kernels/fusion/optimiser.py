@@ -43,8 +43,9 @@ def _steps_alike(optimiser: Optimiser) -> bool:
     for fused in (False, True):
         generator = torch.Generator().manual_seed(0)
         weights = [1000 * torch.rand(shape, generator=generator) for shape in ((48, 32), (32,))]
-        whole_schedule = replace(optimiser.config, warmup=2, halving=1, least_share=0.35)
-        twin = type(optimiser)(map(torch.nn.Parameter, weights), whole_schedule, 1)
+        twin = type(optimiser)(
+            map(torch.nn.Parameter, weights), replace(optimiser.config, warmup=2), 1
+        )
         for _ in range(4):
             twin.gradient.normal_(generator=generator)
             (FusedStep(twin, 1) if fused else twin.step)(torch.tensor(True))
@@ -80,14 +81,10 @@ class FusedStep:
         quintics = np.array(orthogonal.QUINTICS, np.float32)
         integers = (
             *(self._pieces.ctypes.data, config.rule == "laprop", len(quintics), self._bfloat16),
-            *(config.warmup, config.halving),
-            *(apply.data_ptr(), own.gradient.data_ptr(), quintics.ctypes.data),
+            *(config.warmup, apply.data_ptr(), own.gradient.data_ptr(), quintics.ctypes.data),
             *map(Tensor.data_ptr, (own.steps, own.lr_scale, own.momentum, own.square)),
         )
-        numbers = (
-            *(own.lr, config.least_share),
-            *(plain.BETA1, plain.BETA2, config.epsilon, plain.MUON_STEP_RMS),
-        )
+        numbers = (own.lr, plain.BETA1, plain.BETA2, config.epsilon, plain.MUON_STEP_RMS)
         step = np.append(np.array(integers, np.int64), np.array(numbers, float).view(np.int64))
         return [step, quintics, self._pieces]
 

@@ -14,11 +14,11 @@ struct Piece {
 // As `FusedStep._prepare` has it.
 struct Step {
   const Piece* pieces;
-  int64_t laprop, iterations, bfloat16, warmup, halving;
+  int64_t laprop, iterations, bfloat16, warmup;
   const bool* apply;
   const float *gradient, *quintics, *steps, *lr_scale;  // quintics: [iterations, 3]
   float *momentum, *square;
-  double lr, least_share, beta1, beta2, epsilon, muon_rms;
+  double lr, beta1, beta2, epsilon, muon_rms;
 };
 
 // What follows from it and the count of steps.
@@ -27,8 +27,7 @@ struct Rates {
 
   explicit Rates(const Step& step) {
     const double steps = *step.steps, warmed = step.warmup ? std::min(steps / step.warmup, 1.) : 1;
-    const double share = step.halving ? 1 / std::sqrt(1 + 3 * steps / step.halving) : 1;
-    const double lr = step.lr * *step.lr_scale * warmed * std::max(share, step.least_share);
+    const double lr = step.lr * *step.lr_scale * warmed;
     new_momentum = 1 - step.beta1, new_square = 1 - step.beta2, epsilon = step.epsilon;
     square_debias = 1 - std::pow(step.beta2, steps + 1);
     rate = lr / (1 - std::pow(step.beta1, steps + 1)), muon_rate = lr * step.muon_rms;
