@@ -87,6 +87,7 @@ learner:
     continuation: 10
     dynamics: 1          # these two together have the gradient of one plain KL
     representation: 1
+    value_gap: 0
     actor: 1
     critic: 0.5
     replay_value: 0

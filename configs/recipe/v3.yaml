@@ -91,6 +91,7 @@ learner:
     continuation: 1
     dynamics: 1
     representation: 0.1
+    value_gap: 0
     actor: 1
     critic: 1
     replay_value: 0.3

@@ -68,7 +68,7 @@ class Objective:
         has_images = world.decoder.image is not None
         self.embed = (stage if has_images else rowwise)(embed, world)
         self.observe = recurrence(observe_step, world.rssm, carries_gradient=True)
-        self.row_losses = rowwise(row_losses, agent, config)
+        self.row_losses = rowwise(row_losses, agent, frozen, config)
         self.image_losses = [
             stage(call, x) for name, x in agent.terms.items() if name != "ensemble"
         ]
@@ -245,6 +245,9 @@ class Objective:
         if agent.world.encoder.gated:
             losses["gates"] = agent.world.encoder.gates().sum().expand_as(steps.reward)
         metrics = {"model/kl": losses["dynamics"].detach().mean()}
+        if (gap := losses.get("value_gap")) is not None:
+            gap = gap * actor_critic.critic_unit(agent, self.config) ** 2
+            losses["value_gap"] = world_model.in_nats(gap, losses["dynamics"], self.gather)
         for name in ("dynamics", "representation"):
             losses[name] = world_model.with_free_nats(self.config, losses[name])
         losses = {world_model.apart_from_terms(self.config, k): x for k, x in losses.items()}
@@ -267,9 +270,11 @@ def observe_step(
     return state.features(), (stats,)
 
 
-def row_losses(agent: Agent, config: LearnerConfig, steps: Steps) -> Named:
+def row_losses(agent: Agent, frozen: Agent, config: LearnerConfig, steps: Steps) -> Named:
     """All losses [N] that treat each replayed row on its own, as one call of the kernels."""
-    losses = world_model.row_losses(agent.world, config, steps)
+    gap_counts = agent.loss_weights[world_model.apart_from_terms(config, "value_gap")]
+    critic = frozen.critic if gap_counts else None
+    losses = world_model.row_losses(agent.world, critic, config, steps)
     if "ensemble" in agent.terms:
         losses["ensemble"] = agent.ensemble.loss(agent.world.rssm, steps)
     if "mask" in steps.observation:

@@ -12,11 +12,14 @@ from torch import Tensor
 
 from dreamer.learning.window import Gather, Window
 from dreamer.maths.transforms import in_float32
+from dreamer.models.heads import ScalarHead
+from dreamer.models.rssm import State
 from dreamer.models.world import WorldModel
 from dreamer.settings.algorithm import LearnerConfig, ModelConfig
 from dreamer.spaces import Spaces
 
 VIDEO_WEIGHT = 0.01  # Of a decoder that only makes videos, as the model shares its clip.
+LEAST_GAP = 0.1  # Of values, squared. Smaller ones are the critic's noise, and are not magnified.
 
 
 class Steps(NamedTuple):
@@ -32,8 +35,13 @@ class Steps(NamedTuple):
     is_terminal: Tensor
 
 
-def row_losses(world: WorldModel, config: LearnerConfig, steps: Steps) -> dict[str, Tensor]:
-    """[N] each, from rows [N, ...]. No row may read another, as the kernels run them apart."""
+def row_losses(
+    world: WorldModel, critic: ScalarHead | None, config: LearnerConfig, steps: Steps
+) -> dict[str, Tensor]:
+    """[N] each, from rows [N, ...]. No row may read another, as the kernels run them apart.
+
+    `value_gap` needs a frozen `critic`.
+    """
     rssm = world.rssm
     kinds = [kind for kind in world.decoder.kinds if kind != "image"]
     targets = world.encoder.targets({kind: steps.observation[kind] for kind in kinds})
@@ -56,7 +64,23 @@ def row_losses(world: WorldModel, config: LearnerConfig, steps: Steps) -> dict[s
     prior = rssm.prior(state.h)
     losses["dynamics"] = rssm.latent.kl(steps.posterior.detach(), prior)
     losses["representation"] = rssm.latent.kl(steps.posterior, prior.detach())
+    if critic is not None:
+        guessed, seen = (
+            critic.mean(critic(State(state.h.detach(), rssm.latent.mean(stats)).features()))
+            for stats in (prior, steps.posterior.detach())
+        )
+        losses["value_gap"] = (guessed - seen).square().masked_fill(steps.is_first, 0)
     return losses
+
+
+def in_nats(value_gap: Tensor, kl: Tensor, gather: Gather) -> Tensor:
+    """Scales the squared gaps [N], so that their mean is that of `kl` [N].
+
+    The KL weighs all directions of z alike, but the actor seeks out the one in which the prior
+    errs in its favour. This is value-aware model learning (Farahmand et al., 2017).
+    """
+    size, nats = (gather(x.detach()).mean() for x in (value_gap, kl))
+    return value_gap * (nats / (size + LEAST_GAP))
 
 
 def with_free_nats(config: LearnerConfig, kl: Tensor) -> Tensor:
@@ -94,8 +118,9 @@ def loss_weights(model: ModelConfig, config: LearnerConfig, spaces: Spaces) -> d
     weights = dataclasses.asdict(config.weights)
     weights["mask"] = weights["category"]  # Legal choices are one more discrete observation.
     weights["cloning"] = 1.0  # Its weight comes with each window.
-    if config.vector_limit and spaces.vector_size > config.vector_limit:
-        weights["vector"] *= config.vector_limit / spaces.vector_size
+    kept = min(1, config.vector_limit / max(1, spaces.vector_size)) if config.vector_limit else 1
+    weights["vector"] *= kept
+    weights["value_gap"] *= 1 - kept  # A model that can hold every detail is only distracted by it.
     if 0 < spaces.vector_size < config.vector_floor:
         weights["vector"] *= config.vector_floor / spaces.vector_size
     if spaces.image_channels:

@@ -171,6 +171,7 @@ class LossWeights:
     continuation: NonNegative = setting(10, "of that on predicting whether an episode goes on")
     dynamics: NonNegative = setting(1, "of the KL that moves the prior towards the posterior")
     representation: NonNegative = setting(0.1, "of the KL that moves the posterior")
+    value_gap: NonNegative = setting(0.2, "of the prior's error in value, beyond vector_limit")
     actor: NonNegative = setting(1, "of the actor's loss in imagination")
     critic: NonNegative = setting(1, "of the critic's loss in imagination")
     replay_value: NonNegative = setting(

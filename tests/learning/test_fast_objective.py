@@ -33,6 +33,7 @@ WEIGHTS = {"vector": 6, "category": 10, "history": 5, "image": 3, "reward": 10, 
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1, "gates": 0.03}
 WEIGHTS |= {"replay_value": 0.5, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
 WEIGHTS |= {"next_reward": 10, "inverse": 10, "cue": 10, "observed_reward": 10}
+WEIGHTS |= {"value_gap": 0.2}
 SHARPNESS, FAINT = 6, 30
 VECTOR_FLOOR, VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 12, 24, 4, 1, 0.03
 MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02, 0.1, 0.2, 0.01
@@ -41,7 +42,7 @@ BINS, REACH, BASE_RATE_GAIN = 32, 11, 20
 UNIT = {"world.reward_head": 1, "world.final_reward_head": 1, "critic": 0.2, "slow_critic": 0.2}
 UNIT["world.observed_reward_head"] = 1
 TAIL = {"world.reward_head": 2, "world.observed_reward_head": 2}
-REWARD_GRADIENT, CENTRING = 0.1, 0.02
+REWARD_GRADIENT, CENTRING, LEAST_GAP = 0.1, 0.02, 0.1
 LEAST_UNIT, LEAST_UNIT_WITH_ENDINGS = 1e-5, 1e-2
 FORESIGHT, FORESIGHT_MIN, FORESIGHT_MAX, LEAST_RISK = 2, 100, 500, 3e-4
 LAMBDA, REPLAY_LAMBDA, REGRET, IMAGINATION_NOISE = 0.95, 0.7, 1, 1
@@ -342,10 +343,16 @@ def observe(net, batch, noise, task):
         }
         errors = net.guesses(h.detach()) - posterior.loc.detach()
         losses["ensemble"] = keep[:, 0] * errors.square().sum((0, -1))
+        critic = Networks({key: x.detach() for key, x in net.w.items()}, net.spaces)
+        gap = critic.value(torch.cat([h.detach(), prior.loc], -1))
+        gap = gap - critic.value(torch.cat([h, posterior.loc], -1).detach())
+        losses["value_gap"] = keep[:, 0] * gap**2
         steps.append(net.reconstruction(state, targets, row["history"]) | losses)
         kls.append(D.kl_divergence(posterior, prior).sum(-1))
         states.append(state)
     losses = {key: torch.stack([step[key] for step in steps]) for key in steps[0]}
+    share = losses["value_gap"] / (losses["value_gap"].detach().mean() + LEAST_GAP)
+    losses["value_gap"] = share * torch.stack(kls).detach().mean()
     return losses, torch.stack(kls), torch.stack(states)
 
 
@@ -530,6 +537,9 @@ class Expected:
         self.latents = {"h": by_window[..., :size], "z": by_window[..., size:]}
         counted = min(max(vectors.shape[1], VECTOR_FLOOR), VECTOR_LIMIT)
         weights = WEIGHTS | {"vector": WEIGHTS["vector"] * counted / vectors.shape[1]}
+        weights["value_gap"] *= max(0, vectors.shape[1] - VECTOR_LIMIT) / vectors.shape[1]
+        if not weights["value_gap"]:
+            del self.losses["value_gap"], world["value_gap"]
         if "image" in batch:
             weights["representation"] *= IMAGE_COMPRESSION
         if net.has_thumbnails:
