@@ -203,10 +203,9 @@ class TermConfig:
 @dataclass(frozen=True)
 class OptimiserConfig:
     rule: Literal["adam", "laprop", "muon"] = setting("muon", "of all three optimisers")
-    # The rates fall as the inverse root of the width.
-    model_lr: NonNegative = setting(per_size(2e-3, 1.4e-3, 7e-4, 5e-4), "learning rate")
-    actor_lr: NonNegative = setting(per_size(3e-3, 2e-3, 1e-3, 7e-4), "learning rate")
-    critic_lr: NonNegative = setting(per_size(4e-3, 2.8e-3, 1.4e-3, 1e-3), "learning rate")
+    model_lr: NonNegative = setting(per_size(2e-3, 8e-4, 7e-4, 5e-4), "learning rate")
+    actor_lr: NonNegative = setting(per_size(3e-3, 1e-3, 1e-3, 7e-4), "learning rate")
+    critic_lr: NonNegative = setting(per_size(4e-3, 1.4e-3, 1.4e-3, 1e-3), "learning rate")
     epsilon: Positive = setting(1e-8, "added to the denominator of a step")
     clip: Positive = setting(20, "the largest gradient norm; with laprop, relative to the tensor's")
     actor_spike: Positive | None = setting(3, "the largest of the actor's, over its running mean")
@@ -215,7 +214,7 @@ class OptimiserConfig:
 
 @dataclass(frozen=True)
 class LearnerConfig:
-    batch_size: Annotated[Count, Le(10**6)] = setting(per_size(32, 64, 128, 256), "in windows")
+    batch_size: Annotated[Count, Le(10**6)] = setting(per_size(32, 32, 128, 256), "in windows")
     length: Annotated[int, Ge(2), Le(10_000)] = setting(8, "trained rows in a window of replay")
     context: Literal["state", "action", "none"] = setting("state", "taken from the row before it")
     scale_rewards: bool = setting(True, "centre rewards, and divide by their deviation")
