@@ -32,7 +32,8 @@ def as_digits(cells: Any) -> Any:
 
 
 def is_number(digits: Any, marks: str = ".,") -> Any:
-    return digits.str.fullmatch("|".join(f"({NUMBER[mark]})" for mark in marks))
+    either = "|".join(NUMBER[mark] for mark in marks)
+    return digits.str.fullmatch(f"({either})")  # Older pandas anchors a bare | only at its ends.
 
 
 def parse_numbers(columns: list[Any], decimal: str, usual: str | None) -> list[np.ndarray]:
