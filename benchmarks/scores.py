@@ -48,6 +48,7 @@ SUITES = {
 # A good return counts as 1,000, as on dm_control, so that tasks weigh alike in a summary.
 GOOD_RETURNS = {
     "Hopper-v5": 3_500,
+    "Ant-v5": 6_000,
     "HalfCheetah-v5": 10_000,
     "LunarLander-v3": 280,
     "minatar-breakout": 30,
