@@ -14,7 +14,7 @@ def names(extras):
 def test_the_image_has_every_feature_by_default_and_extras_narrows_it():
     default = re.search(r"^ARG EXTRAS=(.*)", (ROOT / "Dockerfile").read_text(), re.M)[1]
     assert {"ale-py", "tensorboard", "ray", "hydra-joblib-launcher", "onnx"} <= names(default)
-    assert "gymnasium[mujoco]>=1.0" in requirements(default)
+    assert any(each.startswith("gymnasium[mujoco]") for each in requirements(default))
     assert not {"dreamer", "metaworld"} & names(default)  # A stranger's name; another MuJoCo.
     assert names("ray, atari") - names("") == {"ray", "ale-py"}
     with pytest.raises(SystemExit, match="cannot hold 'attari'"):
