@@ -33,7 +33,8 @@ class Encoder(nn.Module):
         self._left = {kind: _ranges(spaces, kind, config.encoders) for kind in READ_KINDS}
         width = {kind: sum(end - start for start, end in left) for kind, left in self._left.items()}
         self.vector = self.image = self.keypoints = self.history = None
-        self._gate_gain = config.vector.gate_gain
+        self._gate_gain, self._history_limit = config.vector.gate_gain, config.vector.history_limit
+        self._present = width["vector"] + width["category"]  # The inputs before the history's.
         self._recalled: list[tuple[int, int]] = []  # The same ranges in the history, and actions.
         if (spans := config.rssm.history) and spaces.history_width:
             self.history, skip = History(spans, spaces), spaces.vector_size
@@ -42,7 +43,7 @@ class Encoder(nn.Module):
                 *((skip + start, skip + end) for start, end in self._left["category"]),
                 (spaces.history_width - spaces.action_size, spaces.history_width),
             ]
-        if inputs := width["vector"] + width["category"]:
+        if inputs := self._present:
             past = len(spans) * sum(end - start for start, end in self._recalled)
             self.vector = _vector_encoder(config, inputs, past)
             if config.vector.gated:
@@ -83,6 +84,19 @@ class Encoder(nn.Module):
         """From 0 to 1, for each of the vector encoder's inputs."""
         return (self._gate_gain * self.gate_logits).sigmoid()
 
+    def openings(self) -> Tensor:
+        """Factors [1, inputs]: twice the gates, of which the history's have a joint limit.
+
+        A cue needs a few of those. Hundreds would crowd the present out of the embedding.
+        """
+        gates = 2 * self.gates()[None]  # The kernels reduce only within a row.
+        if self.history is None:
+            return gates
+        present, past = gates[:, : self._present], gates[:, self._present :]
+        openness = past.sum(-1) / (present.sum(-1) / self._present)
+        excess = (openness / self._history_limit).clamp(min=1)
+        return torch.cat([present, past / excess[:, None]], -1)
+
     def raw_vector(self, target: Tensor) -> Tensor:
         """The inverse of `targets` for `vector`."""
         return symexp(target) * deviation(self.moments) + self.moments[0]
@@ -101,7 +115,7 @@ class Encoder(nn.Module):
                 past = self.history(observation["history"])
                 read += [past[..., start:end].flatten(-2) for start, end in self._recalled]
             joined = torch.cat(read, -1)
-            parts.append(self.vector(joined * (2 * self.gates()) if self.gated else joined))
+            parts.append(self.vector(joined * self.openings() if self.gated else joined))
         if self.image is not None:
             image = self.left_channels(observation["image"])
             if not self._reads_thumbnails or self.thumbnails is None:

@@ -69,6 +69,7 @@ class VectorConfig:
     gated: bool = setting(True, "learn a gate on each of the encoder's inputs")
     gate_gain: Positive = setting(10, "factor on the gates' logits, so that they move quickly")
     history_gate: float = setting(-1.5, "the first logit of those on the moving averages")
+    history_limit: Positive = setting(24, "together, those are as open as this many others at most")
     noise_limit: Positive | None = setting(1, "values that are white noise weigh as this many")
 
 

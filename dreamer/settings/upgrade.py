@@ -89,6 +89,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.vector.gated": False,
     "model.vector.gate_gain": 10.0,
     "model.vector.history_gate": -1.5,
+    "model.vector.history_limit": 24.0,
     "learner.white_below": 0.2,
     "model.actor.hold_widening": 2.0,
     **{

@@ -37,7 +37,7 @@ WEIGHTS |= {"value_gap": 0.2}
 SHARPNESS, FAINT = 6, 30
 VECTOR_FLOOR, VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 12, 24, 4, 1, 0.03
 MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02, 0.1, 0.2, 0.01
-SPANS, GATE_GAIN, NOISE_LIMIT, WHITE = (8, 64), 10, 1, 0.2
+SPANS, HISTORY_LIMIT, GATE_GAIN, NOISE_LIMIT, WHITE = (8, 64), 24, 10, 1, 0.2
 BINS, REACH, BASE_RATE_GAIN = 32, 11, 20
 UNIT = {"world.reward_head": 1, "world.final_reward_head": 1, "critic": 0.2, "slow_critic": 0.2}
 UNIT["world.observed_reward_head"] = 1
@@ -146,7 +146,9 @@ class Networks:
         kinds = [targets["vector"].shape[1], sum(self.spaces.category_classes)]
         by_span = [span.split([*kinds, self.spaces.action_size], -1) for span in past]
         flat = torch.cat([now, *(span[kind] for kind in range(3) for span in by_span)], -1)
-        parts = [self.mlp("world.encoder.vector", 2 * self.gates() * flat, 1)]
+        present, older = self.gates().tensor_split([now.shape[1]])
+        older = older * min(1, HISTORY_LIMIT * present.mean() / older.sum())
+        parts = [self.mlp("world.encoder.vector", 2 * torch.cat([present, older]) * flat, 1)]
         if self.has_thumbnails:
             x = self.thumbnail(targets["image"])
             parts.append(self.mlp("world.encoder.image.1", x.flatten(1), 1))

@@ -45,6 +45,19 @@ def test_a_new_encoder_reads_the_present_and_not_yet_the_past():
     assert (encoder.gates()[5:] < 0.25).all()
 
 
+@pytest.mark.parametrize(("gate", "factor"), [(0.125, 0.25), (0.75, 0.75)])
+def test_the_encoder_reads_the_past_as_openly_as_24_present_inputs_at_most(gate, factor):
+    # 24 gates of 0.25 are 6. Sixteen of 0.125 are within that, and those of 0.75 are twice as much.
+    encoder = awaken(make_learner()).agent.world.encoder
+    encoder.gate_logits.data = torch.tensor([0.25] * 5 + [gate] * 16).logit() / 10
+    read = []
+    encoder.vector.register_forward_pre_hook(lambda _, inputs: read.extend(inputs))
+    seen = {"vector": torch.ones(1, 5), "history": torch.ones(1, 16)}
+    encoder(seen)
+    assert_close(read[0][:, :5], 0.5 * encoder.targets(seen)["vector"])
+    assert_close(read[0][:, 5:], factor * encoder.history(seen["history"]).flatten(1))
+
+
 def test_images_alone_have_none():
     world = make_learner(spaces=Spaces((IMAGE,), (CHOICE,))).agent.world
     assert world.initial(2).history.shape == (2, 0)
