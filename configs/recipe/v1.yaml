@@ -48,6 +48,7 @@ model:
     longest_hold: 0
     evaluation: likeliest
   ensemble: {members: 0}
+  magnitude_width: 0
 
 learner:
   batch_size: 50

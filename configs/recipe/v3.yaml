@@ -51,6 +51,7 @@ model:
     longest_hold: 0
     evaluation: sample
   ensemble: {members: 0}
+  magnitude_width: 0
 
 learner:
   batch_size: 16

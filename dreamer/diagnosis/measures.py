@@ -11,7 +11,7 @@ from dreamer.diagnosis.rewards import Rewards, foresee
 from dreamer.learning import normalisation
 from dreamer.learning.actor_critic import Predictions, critic_unit, predict, score, with_endings
 from dreamer.learning.agent import Agent
-from dreamer.learning.exploration import intrinsic_reward
+from dreamer.learning.exploration import intrinsic_reward, magnitude_weight
 from dreamer.learning.objective import SATURATED
 from dreamer.learning.window import read_window
 from dreamer.maths.returns import lambda_returns
@@ -131,11 +131,15 @@ def _returns(
 
     def bonus(heads: Predictions) -> Tensor | float:
         """The critic has learnt whatever the actor is paid."""
-        if not (config.rewards.disagreement and (mean := agent.ensemble.mean_disagreement)):
-            return 0
-        return intrinsic_reward(
-            config, heads.disagreement, mean, agent.unrewarded, scale.batches, cloning=False
-        )
+        paid: Tensor | float = 0
+        if config.rewards.magnitude:
+            weight = magnitude_weight(config, agent.magnitude.faint, scale.batches, cloning=False)
+            paid = weight * heads.magnitude
+        if config.rewards.disagreement and (mean := agent.ensemble.mean_disagreement):
+            paid = paid + intrinsic_reward(
+                config, heads.disagreement, mean, agent.unrewarded, scale.batches, cloning=False
+            )
+        return paid
 
     def penalty(features: Tensor) -> Tensor | float:
         """And what it is charged for a limited cost."""

@@ -24,7 +24,8 @@ class Predictions(NamedTuple):
     value: Tensor  # Its gradient goes to the features.
     critic_output: Tensor  # Its gradient goes to the critic.
     slow_value: Tensor
-    disagreement: Tensor  # 0 unless it is rewarded.
+    disagreement: Tensor  # 0 unless it is rewarded, like the next.
+    magnitude: Tensor
 
 
 class Scores(NamedTuple):
@@ -57,11 +58,12 @@ def predict(agent: Agent, frozen: Agent, config: LearnerConfig, features: Tensor
     )
     slow_value = _slow_value(agent, features) if config.slow_critic_rate else value.detach()
     reward = world.scaled_reward(state, continuation)
+    disagreement, magnitude = torch.zeros_like(reward), torch.zeros_like(reward)
     if config.rewards.disagreement:
         disagreement = frozen.ensemble.disagreement(state.h)
-    else:
-        disagreement = torch.zeros_like(reward)
-    return Predictions(reward, continuation, value, output, slow_value, disagreement)
+    if config.rewards.magnitude:
+        magnitude = frozen.magnitude(state.h)
+    return Predictions(reward, continuation, value, output, slow_value, disagreement, magnitude)
 
 
 def with_endings(

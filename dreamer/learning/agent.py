@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dreamer.learning.constraint import Constraint
 from dreamer.learning.exploration import Ensemble
 from dreamer.learning.image_terms import BarlowTwins, Relevance, ThumbnailPrediction
+from dreamer.learning.magnitude import Magnitude
 from dreamer.learning.user_terms import build_user_terms
 from dreamer.learning.world_model import loss_weights
 from dreamer.models.actor import Actor
@@ -66,6 +67,8 @@ class Agent(nn.Module):
                 self.terms["relevance"] = Relevance(learner, config, self.world, spaces)
             if config.ensemble.members:
                 self.terms["ensemble"] = Ensemble(config, self.world.rssm)
+            if config.magnitude_width:
+                self.terms["magnitude"] = Magnitude(config)
             self.user_terms = build_user_terms(learner.terms, self.world, spaces)
             self.constraint = Constraint(config, self.world) if spaces.cost_key else None
             self.register_buffer("return_range", torch.zeros(2))
@@ -80,6 +83,10 @@ class Agent(nn.Module):
     @property
     def ensemble(self) -> Ensemble:
         return cast(Ensemble, self.terms["ensemble"])
+
+    @property
+    def magnitude(self) -> Magnitude:
+        return cast(Magnitude, self.terms["magnitude"])
 
     def acting_tensors(self) -> list[Tensor]:
         """What `Controller.load_flat` takes, once concatenated."""

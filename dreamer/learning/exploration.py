@@ -1,4 +1,4 @@
-"""What keeps the actor trying new things: its entropy, and the ensemble's disagreement."""
+"""What keeps the actor trying new things: its entropy, its bonuses, and held actions."""
 
 import math
 from functools import reduce
@@ -7,6 +7,7 @@ from operator import add
 import torch
 from torch import Tensor, nn
 
+from dreamer.learning.magnitude import need
 from dreamer.learning.world_model import Steps
 from dreamer.models.actor import Actor
 from dreamer.models.layers import MLP, Linear
@@ -55,17 +56,31 @@ def intrinsic_reward(
     rewarded_updates: Tensor,
     cloning: Tensor | bool,
 ) -> Tensor:
-    """It is centred, so that it is no reason either to end an episode or to prolong it.
-
-    A reward may stay sparse under the best policy, and the sum of a small bonus over a long
-    episode would then outweigh it for ever. So it also ends, some updates after rewards are found.
-    """
+    """It is centred, so that it is no reason either to end an episode or to prolong it."""
     weights = config.rewards
     weight: Tensor | float = weights.disagreement
     if weights.fading and weights.task > 0 and weights.disagreement > 0:
-        left = (2 - 2 * rewarded_updates / weights.fading_updates).clamp(0, 1)
-        weight = weight * left * unrewarded**weights.fading_power * (1 - 1 * cloning)
+        weight = weight * _left(config, rewarded_updates, cloning)
+        weight = weight * unrewarded**weights.fading_power
     return weight * (disagreement / mean - 1)
+
+
+def magnitude_weight(
+    config: LearnerConfig, faint: Tensor, rewarded_updates: Tensor, cloning: Tensor | bool
+) -> Tensor:
+    """What the actor is paid for each nat of the reward."""
+    weight = config.rewards.task * config.rewards.magnitude
+    return weight * need(faint) * _left(config, rewarded_updates, cloning)
+
+
+def _left(config: LearnerConfig, rewarded_updates: Tensor, cloning: Tensor | bool) -> Tensor:
+    """The share of a bonus that is still paid.
+
+    A reward may stay sparse under the best policy, and the sum of a small bonus over a long
+    episode would then outweigh it for ever. So it ends, some updates after rewards are found.
+    """
+    left = (2 - 2 * rewarded_updates / config.rewards.fading_updates).clamp(0, 1)
+    return left * (1 - 1 * cloning)
 
 
 def updated_mean_disagreement(mean: Tensor, disagreement: Tensor, rate: float) -> Tensor:

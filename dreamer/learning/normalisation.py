@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dreamer.learning import magnitude
 from dreamer.learning.agent import Agent
 from dreamer.learning.exploration import unrewarded_share
 from dreamer.learning.window import Gather, Window
@@ -65,8 +66,16 @@ def with_scaled_rewards(
     starts = agent.start_share.lerp(is_first.float().mean(), rate)
     endings = agent.terminal_share.lerp(is_terminal.float().mean(), rate)
     ties = unrewarded_share(reward, is_first, terminates=endings > 0)
+    statistics = {}
+    if "magnitude" in agent.terms:
+        mean = RewardScale(*agent.world.reward_scale).centre
+        # Where episodes terminate, a bonus would be a reason to end one or to prolong it.
+        faint = magnitude.faint_share(config.rewards, reward, mean) * (endings == 0)
+        statistics["terms.magnitude.faint"] = agent.magnitude.faint.lerp(faint, config.rewards.rate)
+        nats = magnitude.in_nats(window.reward, mean)
+        window, ties = window._replace(magnitude=nats - gather(nats).mean()), ties.maximum(faint)
     unrewarded = agent.unrewarded.lerp(ties, config.rewards.rate)
-    statistics = {
+    statistics |= {
         "batches": batches,
         "start_share": starts,
         "terminal_share": endings,

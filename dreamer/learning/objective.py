@@ -11,6 +11,7 @@ from dreamer.learning import actor_critic, exploration, image_terms, imitation, 
 from dreamer.learning.agent import Agent
 from dreamer.learning.constraint import ConstraintTerms
 from dreamer.learning.execution import Execution
+from dreamer.learning.magnitude import Magnitude, need
 from dreamer.learning.normalisation import with_observation_statistics, with_scaled_rewards
 from dreamer.learning.window import Gather, Window, read_window
 from dreamer.learning.world_model import Steps
@@ -25,6 +26,7 @@ from dreamer.system.profiling import span
 
 SATURATED = 0.99  # An action beyond this is reported as at its bound.
 PICTURES = ("image", "thumbnail")
+EXPLORING = ("ensemble", "magnitude")  # The agent's other terms are of images.
 
 Named = dict[str, Tensor]
 
@@ -69,8 +71,10 @@ class Objective:
         self.embed = (stage if has_images else rowwise)(embed, world)
         self.observe = recurrence(observe_step, world.rssm, carries_gradient=True)
         self.row_losses = rowwise(row_losses, agent, frozen, config)
+        if "magnitude" in agent.terms:
+            self.magnitude_loss = rowwise(Magnitude.loss, agent.magnitude)
         self.image_losses = [
-            stage(call, x) for name, x in agent.terms.items() if name != "ensemble"
+            stage(call, x) for name, x in agent.terms.items() if name not in EXPLORING
         ]
         if has_images and config.weights.image:
             self.image_losses.insert(
@@ -129,6 +133,12 @@ class Objective:
                 heads = heads._replace(reward=heads.reward - penalty)
             ended = window.is_terminal[self.starts].flatten()
             heads = actor_critic.with_endings(agent, config, heads, window, ended)
+            rewarded_updates = RewardScale(*agent.world.reward_scale).batches
+            if config.rewards.magnitude:
+                metrics["actor/magnitude_weight"] = weight = exploration.magnitude_weight(
+                    config, agent.magnitude.faint, rewarded_updates, cloning
+                )
+                heads = heads._replace(reward=heads.reward + weight * heads.magnitude)
             if config.rewards.disagreement:
                 mean = exploration.updated_mean_disagreement(
                     agent.ensemble.mean_disagreement,
@@ -141,7 +151,7 @@ class Objective:
                     heads.disagreement,
                     mean,
                     unrewarded=statistics["unrewarded"],
-                    rewarded_updates=RewardScale(*agent.world.reward_scale).batches,
+                    rewarded_updates=rewarded_updates,
                     cloning=cloning,
                 )
                 if logged:
@@ -248,6 +258,10 @@ class Objective:
         losses = self.row_losses(steps._replace(observation=numbers))
         for stage in self.image_losses:
             losses |= stage(steps)
+        if window.magnitude is not None:
+            h = agent.world.rssm.split(steps.features.detach()).h
+            errors = self.magnitude_loss(h, window.magnitude.flatten())
+            losses["magnitude"] = errors * ~steps.is_first * need(agent.magnitude.faint)
         if agent.world.encoder.gated:
             losses["gates"] = agent.world.encoder.gates().sum().expand_as(steps.reward)
         metrics = {"model/kl": losses["dynamics"].detach().mean()}

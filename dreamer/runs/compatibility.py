@@ -109,7 +109,8 @@ def check_transferable(source: Checkpoint, config: Config, spaces: Spaces) -> No
         raise DreamerError(f"{start} its agent has {had}, but {config.env.name} needs {has}.")
     changed = differences(theirs, config)
     unused = () if spaces.image_channels else ("model.image.",)
-    free = (*FREE, *unused, "model.ensemble.")  # A run may take up exploring, or leave it.
+    exploring = ("model.ensemble.", "model.magnitude_width")  # A run may take it up, or leave it.
+    free = (*FREE, *unused, *exploring)
     if keys := [key for key in changed if key.startswith("model.") and not key.startswith(free)]:
         keys = [key for key in ("recipe", "size") if key in changed] or keys
         stored = flatten(dataclasses.asdict(theirs))

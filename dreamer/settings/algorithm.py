@@ -152,6 +152,9 @@ class ModelConfig:
     critic: HeadConfig = section(width=per_size(96, 192, 640, 1408), unit=0.2, tail=None)
     actor: ActorConfig = section()
     ensemble: EnsembleConfig = section()
+    magnitude_width: Annotated[Whole, Le(65_536)] = setting(
+        32, "of the head that predicts the logarithm of faint rewards; 0 for none"
+    )
     encoders: dict[str, str] = setting({}, "your own, by observation key: KEY: module:callable")
 
 
@@ -180,6 +183,7 @@ class LossWeights:
     )
     gates: NonNegative = setting(0.03, "of the sum of the encoder's gates, which shuts idle inputs")
     ensemble: NonNegative = setting(0.1, "of the ensemble's loss")
+    magnitude: NonNegative = setting(1, "of that on the logarithm of faint rewards")
 
 
 @dataclass(frozen=True)
@@ -191,7 +195,12 @@ class RewardWeights:
     caution: NonNegative = setting(2, "offline, the penalty on disagreement above the logs' level")
     fading: bool = setting(True, "pay the disagreement only while the task pays for almost nothing")
     fading_power: NonNegative = setting(6, "of the share of such steps, by which it is multiplied")
-    fading_updates: Count = setting(15_000, "after rewards first differ, by which it has ended")
+    fading_updates: Count = setting(15_000, "after rewards first differ, by which bonuses end")
+    magnitude: NonNegative = setting(
+        when("model.magnitude_width", 0.2, 0), "for each nat of the reward, while most are faint"
+    )
+    faint_below: Fraction = setting(0.1, "a reward above 0 is faint under this share of the mean")
+    faint_spread: NonNegative = setting(3, "if the logarithms of such ones deviate by this much")
     rate: Fraction = setting(0.02, "how fast statistics of exploring, noise and spikes follow")
 
 

@@ -136,6 +136,10 @@ def _rules(config: Config) -> list[tuple[object, str]]:
             "learner.rewards.disagreement needs an ensemble: set model.ensemble.members=3.",
         ),
         (
+            learner.rewards.magnitude and not config.model.magnitude_width,
+            "learner.rewards.magnitude needs its head: set model.magnitude_width=32.",
+        ),
+        (
             not (learner.rewards.task or learner.rewards.disagreement),
             "With learner.rewards.task=0 the actor has no reward. To explore without the task's, "
             "set learner.rewards.disagreement=1.",

@@ -33,7 +33,7 @@ WEIGHTS = {"vector": 6, "category": 10, "history": 5, "image": 3, "reward": 10, 
 WEIGHTS |= {"dynamics": 1, "representation": 0.1, "actor": 1, "critic": 1, "gates": 0.03}
 WEIGHTS |= {"replay_value": 0.5, "ensemble": 0.1, "thumbnail": 15, "motion": 10}
 WEIGHTS |= {"next_reward": 10, "inverse": 10, "cue": 10, "observed_reward": 10}
-WEIGHTS |= {"value_gap": 0.2}
+WEIGHTS |= {"value_gap": 0.2, "magnitude": 1}
 SHARPNESS, FAINT = 6, 30
 VECTOR_FLOOR, VECTOR_LIMIT, IMAGE_COMPRESSION, FREE_NATS, MIN_STD = 12, 24, 4, 1, 0.03
 MOMENTS_RATE, EXPLORING_RATE, SLOW_RATE, BASELINE_RATE, RANGE_RATE = 0.002, 0.02, 0.1, 0.2, 0.01
@@ -49,6 +49,7 @@ LAMBDA, REPLAY_LAMBDA, REGRET, IMAGINATION_NOISE = 0.95, 0.7, 1, 1
 REAL_SHARE, CLIP, SPIKE = 1, 20, 3
 ENTROPY, ENTROPY_TARGET, CHOICE_ENTROPY, ALPHA_RATE, ACTOR_MIN_STD = 0.005, -1.5, 0.4, 0.01, 0.1
 BONUS, FADING_POWER, BARRIER = 0.3, 6, 1
+PER_NAT, FAINT_BELOW, FAINT_SPREAD = 0.2, 0.1, 3
 HELD_SHARE, HELD_UPDATES, HELD_BELOW, HELD_POWER = 0.5, 500, 8, 100
 
 THUMBNAIL_MOMENTS = "world.encoder.thumbnails.moments"
@@ -291,9 +292,16 @@ class Task:
 
         pays_for_living = endings > 0 and earned.min() > 0
         ties = 0 if pays_for_living else (earned == earned.min()).double().mean()
+        centre, spread, count, terminates = w["world.reward_scale"].tolist()
+        rewards, mean = batch["reward"][:, 1:], max(centre, 1e-20)
+        nats = (rewards / mean).clamp(math.exp(-30), 1).log()
+        small = nats[(rewards > 0) & (rewards < FAINT_BELOW * centre)]
+        spans = len(small) and small.std(correction=0) > FAINT_SPREAD
+        faint = len(small) / nats.numel() if spans and not endings else 0
+        self.nats, ties = nats - nats.mean(), max(ties, faint)
+        self.need = np.interp(w["terms.magnitude.faint"], [0.5, 0.75], [0, 1])
         self.unrewarded = towards(w["unrewarded"], ties, EXPLORING_RATE)
 
-        centre, spread, count, terminates = w["world.reward_scale"].tolist()
         rate, terminates = max(1 / (count + 1), MOMENTS_RATE), terminates or terminal.any().item()
         centre = towards(centre, earned.mean().item(), rate)
         mean = towards(spread, (earned - centre).abs().mean().item(), rate)
@@ -310,6 +318,7 @@ class Task:
             "start_share": starts,
             "terminal_share": endings,
             "unrewarded": self.unrewarded,
+            "terms.magnitude.faint": towards(w["terms.magnitude.faint"], faint, EXPLORING_RATE),
             "world.reward_scale": GRID.new_tensor([centre, spread, count + 1, terminates]),
         }
         for name, tail in TAIL.items():
@@ -346,6 +355,8 @@ def observe(net, batch, noise, task):
         }
         errors = net.guesses(h.detach()) - posterior.loc.detach()
         losses["ensemble"] = keep[:, 0] * errors.square().sum((0, -1))
+        error = net.head("terms.magnitude.head", h.detach(), 1)[:, 0] - task.nats[:, t - 1] / 10
+        losses["magnitude"] = task.need * keep[:, 0] * error**2
         critic = Networks({key: x.detach() for key, x in net.w.items()}, net.spaces)
         gap = critic.value(torch.cat([h.detach(), prior.loc], -1))
         gap = gap - critic.value(torch.cat([h, posterior.loc], -1).detach())
@@ -408,6 +419,7 @@ def imagine(net, starts, alive, noise, task):
     usual = towards(usual, mean, EXPLORING_RATE) if usual else mean
     statistics = {"terms.ensemble.mean_disagreement": usual}
     bonus = BONUS * task.unrewarded**FADING_POWER * (spread / usual - 1)
+    bonus = bonus + PER_NAT * task.need * 10 * net.head("terms.magnitude.head", h, 1)[..., 0]
     lives = (net.head("world.continuation_head", h, 1)[..., 0].sigmoid() + LEAST_RISK).clamp(max=1)
     reward = towards(*(net.mean(name, h) for name in REWARD_HEADS), lives) + bonus
     returns = [None] * horizon + [value[horizon]]
@@ -441,6 +453,7 @@ def imagine(net, starts, alive, noise, task):
         "critic/imagined_return": seen.mean(),
         "critic/return_scale": scale,
         "actor/held_share": statistics["actor.held_share"],
+        "actor/magnitude_weight": GRID.new_tensor(PER_NAT * task.need),
     }
     losses = {"actor": actor.view(starts.shape[:2]), "critic": critic.view(starts.shape[:2])}
     statistics["return_range"] = low_high
@@ -648,20 +661,29 @@ def age(learner):
     state["agent.return_range"].copy_(torch.tensor([-2.0, 5.0]))
 
 
-@pytest.mark.parametrize("late", [False, True, "endless"])
+@pytest.mark.parametrize("late", [False, True, "endless", "faint"])
 def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
     if late:
         age(learner)
     batch, noise = make_batch(learner, 0), learner.noise(0)
-    if late == "endless":  # Living is then worth nothing, and a least reward above 0 is an offset.
+    if late in (
+        "endless",
+        "faint",
+    ):  # Living is then worth nothing, and a least reward above 0 is an offset.
         learner.agent.terminal_share.zero_()
         learner.agent.world.reward_scale[3] = batch["is_terminal"][:] = 0
         learner.agent.baseline.fill_(20)
         batch["reward"].clamp_(min=1)
+    if late == "faint":
+        learner.agent.magnitude.faint.fill_(0.7)
+        batch["reward"].copy_((2 - 2 * batch["reward"] + 0.1 * batch["vector"][..., 0]).exp())
+        batch["reward"][:, ::3] *= 1e-6
     expected = Expected(learner, batch, noise)
     if late is True and learner.config.discount is None:  # None of these is at a limit.
         assert expected.metrics["critic/return_scale"] > 1
         assert FORESIGHT_MIN < 1 / (1 - expected.metrics["critic/discount"]) < FORESIGHT_MAX
+    if late == "faint":  # So many that the rewards' unit is on its way to the standard deviation.
+        assert expected.statistics["terms.magnitude.faint"] > towards(0.7, 0.5, EXPLORING_RATE)
     outcome = learner.backward(batch, noise)
     for part in ("losses", "statistics", "latents", "metrics"):
         assert_matches(getattr(outcome, part), getattr(expected, part))

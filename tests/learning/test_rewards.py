@@ -50,7 +50,7 @@ def test_centring_takes_the_same_from_the_return_of_every_policy(centre):
     learner, steps, unit = make_learner(), 200, 2
     paid, survives = torch.tensor([1.0, 6, -2]), torch.tensor([1, 0.5, 0]).expand(steps, 3)
     scale = RewardScale(*torch.tensor([centre, unit, 9.0, 1]))
-    heads = Predictions(((paid - centre) / unit).expand(steps, 3), survives, *[None] * 4)
+    heads = Predictions(((paid - centre) / unit).expand(steps, 3), survives, *[None] * 5)
     window = Window(*[None] * 7, 0.8, scale.ending(0.8))
     reward, continuation, *_ = with_endings(learner.agent, learner.config, heads, window, NEVER[:3])
     returns = lambda_returns(reward[1:], continuation[1:], torch.zeros(steps - 1, 3), 1)[0]
