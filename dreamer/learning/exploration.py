@@ -70,7 +70,7 @@ def magnitude_weight(
 ) -> Tensor:
     """What the actor is paid for each nat of the reward."""
     weight = config.rewards.task * config.rewards.magnitude
-    return weight * need(faint) * _left(config, rewarded_updates, cloning)
+    return weight * need(config.rewards, faint) * _left(config, rewarded_updates, cloning)
 
 
 def _left(config: LearnerConfig, rewarded_updates: Tensor, cloning: Tensor | bool) -> Tensor:

@@ -73,7 +73,8 @@ def with_scaled_rewards(
         faint = magnitude.faint_share(config.rewards, reward, mean) * (endings == 0)
         statistics["terms.magnitude.faint"] = agent.magnitude.faint.lerp(faint, config.rewards.rate)
         nats = magnitude.in_nats(window.reward, mean)
-        window, ties = window._replace(magnitude=nats - gather(nats).mean()), ties.maximum(faint)
+        window = window._replace(magnitude=magnitude.excess(config.rewards, nats, gather))
+        ties = ties.maximum(faint * magnitude.need(config.rewards, agent.magnitude.faint))
     unrewarded = agent.unrewarded.lerp(ties, config.rewards.rate)
     statistics |= {
         "batches": batches,

@@ -261,7 +261,8 @@ class Objective:
         if window.magnitude is not None:
             h = agent.world.rssm.split(steps.features.detach()).h
             errors = self.magnitude_loss(h, window.magnitude.flatten())
-            losses["magnitude"] = errors * ~steps.is_first * need(agent.magnitude.faint)
+            needed = need(self.config.rewards, agent.magnitude.faint)
+            losses["magnitude"] = errors * ~steps.is_first * needed
         if agent.world.encoder.gated:
             losses["gates"] = agent.world.encoder.gates().sum().expand_as(steps.reward)
         metrics = {"model/kl": losses["dynamics"].detach().mean()}

@@ -35,7 +35,7 @@ class Window(NamedTuple):
     discount: Tensor | float = 1.0
     ending: Tensor | float = 0.0  # The value of a terminal state, in the unit of `reward`.
     sequel: Sequel | None = None
-    magnitude: Tensor | None = None  # The reward's logarithm, less its mean over the batch.
+    magnitude: Tensor | None = None  # From `magnitude.excess`.
 
 
 def read_window(rssm: RSSM, batch: Mapping[str, Tensor], config: LearnerConfig) -> Window:

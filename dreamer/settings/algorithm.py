@@ -197,10 +197,14 @@ class RewardWeights:
     fading_power: NonNegative = setting(6, "of the share of such steps, by which it is multiplied")
     fading_updates: Count = setting(15_000, "after rewards first differ, by which bonuses end")
     magnitude: NonNegative = setting(
-        when("model.magnitude_width", 0.2, 0), "for each nat of the reward, while most are faint"
+        when("model.magnitude_width", 0.4, 0),
+        "for each nat of a reward, while nearly all are faint",
     )
-    faint_below: Fraction = setting(0.1, "a reward above 0 is faint under this share of the mean")
-    faint_spread: NonNegative = setting(3, "if the logarithms of such ones deviate by this much")
+    magnitude_floor: Fraction = setting(0.8, "the quantile of rewards above which nats count")
+    faint_share: Fraction = setting(
+        0.9, "of rewards, the least that must be between 0 and the mean"
+    )
+    faint_spread: NonNegative = setting(3, "and the least deviation of their logarithms")
     rate: Fraction = setting(0.02, "how fast statistics of exploring, noise and spikes follow")
 
 

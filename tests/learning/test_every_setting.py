@@ -34,7 +34,7 @@ OTHER = {
     "learner.held_updates": 1000,
     "learner.held_power": 0.01,
     "learner.rewards.fading_updates": 1,
-    "learner.rewards.faint_below": 1e-9,
+    "learner.rewards.faint_share": 1,
     "learner.rewards.faint_spread": 100,
     "learner.free_nats": 100,
     "learner.entropy_target": 5,
@@ -81,7 +81,10 @@ CONTEXTS = {
         "model.critic.tail=2",
     ),
     "logs": (*toy("Mixed"), "data.path=logs", "data.updates=2", "data.clone_updates=30"),
-    "faint": ("env=gym", "env.factory=benchmarks.known_answers:Kite", "learner.rewards.rate=1"),
+    "faint": (
+        *("env=gym", "env.factory=benchmarks.known_answers:Kite", "learner.rewards.rate=1"),
+        "learner.rewards.faint_share=0.1",
+    ),
     "goals": ("env=gym", "env.factory=goal_envs:Walk", "env.instances=many", "frames=64"),
 }
 

@@ -49,7 +49,7 @@ LAMBDA, REPLAY_LAMBDA, REGRET, IMAGINATION_NOISE = 0.95, 0.7, 1, 1
 REAL_SHARE, CLIP, SPIKE = 1, 20, 3
 ENTROPY, ENTROPY_TARGET, CHOICE_ENTROPY, ALPHA_RATE, ACTOR_MIN_STD = 0.005, -1.5, 0.4, 0.01, 0.1
 BONUS, FADING_POWER, BARRIER = 0.3, 6, 1
-PER_NAT, FAINT_BELOW, FAINT_SPREAD = 0.2, 0.1, 3
+PER_NAT, NATS_FLOOR, FAINT_SHARE, FAINT_SPREAD = 0.4, 0.8, 0.9, 3
 HELD_SHARE, HELD_UPDATES, HELD_BELOW, HELD_POWER = 0.5, 500, 8, 100
 
 THUMBNAIL_MOMENTS = "world.encoder.thumbnails.moments"
@@ -294,12 +294,13 @@ class Task:
         ties = 0 if pays_for_living else (earned == earned.min()).double().mean()
         centre, spread, count, terminates = w["world.reward_scale"].tolist()
         rewards, mean = batch["reward"][:, 1:], max(centre, 1e-20)
-        nats = (rewards / mean).clamp(math.exp(-30), 1).log()
-        small = nats[(rewards > 0) & (rewards < FAINT_BELOW * centre)]
+        nats = (rewards / mean).clamp(math.exp(-30), math.exp(10)).log()
+        small = nats[(rewards > 0) & (rewards < centre)]
         spans = len(small) and small.std(correction=0) > FAINT_SPREAD
         faint = len(small) / nats.numel() if spans and not endings else 0
-        self.nats, ties = nats - nats.mean(), max(ties, faint)
-        self.need = np.interp(w["terms.magnitude.faint"], [0.5, 0.75], [0, 1])
+        self.need = np.interp(w["terms.magnitude.faint"], [FAINT_SHARE, 0.95], [0, 1])
+        gained = (nats - nats.quantile(NATS_FLOOR, interpolation="lower")).relu()
+        self.nats, ties = gained - gained.mean(), max(ties, faint * self.need)
         self.unrewarded = towards(w["unrewarded"], ties, EXPLORING_RATE)
 
         rate, terminates = max(1 / (count + 1), MOMENTS_RATE), terminates or terminal.any().item()
@@ -666,24 +667,22 @@ def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
     if late:
         age(learner)
     batch, noise = make_batch(learner, 0), learner.noise(0)
-    if late in (
-        "endless",
-        "faint",
-    ):  # Living is then worth nothing, and a least reward above 0 is an offset.
+    if late in ("endless", "faint"):
+        # Living is then worth nothing, and a least reward above 0 is an offset.
         learner.agent.terminal_share.zero_()
         learner.agent.world.reward_scale[3] = batch["is_terminal"][:] = 0
         learner.agent.baseline.fill_(20)
         batch["reward"].clamp_(min=1)
     if late == "faint":
-        learner.agent.magnitude.faint.fill_(0.7)
+        learner.agent.magnitude.faint.fill_(0.94)
         batch["reward"].copy_((2 - 2 * batch["reward"] + 0.1 * batch["vector"][..., 0]).exp())
         batch["reward"][:, ::3] *= 1e-6
     expected = Expected(learner, batch, noise)
     if late is True and learner.config.discount is None:  # None of these is at a limit.
         assert expected.metrics["critic/return_scale"] > 1
         assert FORESIGHT_MIN < 1 / (1 - expected.metrics["critic/discount"]) < FORESIGHT_MAX
-    if late == "faint":  # So many that the rewards' unit is on its way to the standard deviation.
-        assert expected.statistics["terms.magnitude.faint"] > towards(0.7, 0.5, EXPLORING_RATE)
+    if late == "faint":  # Most of the batch counts as such.
+        assert expected.statistics["terms.magnitude.faint"] > towards(0.94, 0.5, EXPLORING_RATE)
     outcome = learner.backward(batch, noise)
     for part in ("losses", "statistics", "latents", "metrics"):
         assert_matches(getattr(outcome, part), getattr(expected, part))

@@ -9,12 +9,18 @@ from support import assert_learns_like, awaken, make_learner, random_batch, smal
 from dreamer.errors import DreamerError
 from dreamer.kernels.execution import Fused
 from dreamer.learning.exploration import magnitude_weight
-from dreamer.learning.magnitude import faint_share, in_nats
+from dreamer.learning.magnitude import excess, faint_share, in_nats
 
 
-def test_rewards_are_measured_in_nats_below_their_mean():
-    rewards = torch.tensor([20, 2, 2 / math.e, 2e-20, 0, -1])
-    assert in_nats(rewards, torch.tensor(2)).tolist() == pytest.approx([0, 0, -1, -30, -30, -30])
+def test_rewards_are_measured_in_nats_from_their_mean():
+    rewards = torch.tensor([1e30, 2, 2 / math.e, 2e-20, 0, -1])
+    assert in_nats(rewards, torch.tensor(2)).tolist() == pytest.approx([10, 0, -1, -30, -30, -30])
+
+
+def test_only_doing_better_than_usual_counts():
+    nats = torch.tensor([[-30.0, -20, -3], [-12, -9, -10]])  # Four fifths are at or below -9.
+    found = excess(small_config().learner.rewards, nats, lambda x: x)
+    assert found.tolist() == [[-1, -1, 5], [-1, -1, -1]]
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1, 1e3])
@@ -39,19 +45,19 @@ def test_only_small_rewards_of_many_sizes_are_faint(rewards, share, unit):
 @pytest.mark.parametrize(
     ("faint", "updates", "cloning", "task", "weight"),
     [
-        (0.9, 0, False, 1, 0.2),
-        (0.625, 0, False, 1, 0.1),
-        (0.5, 0, False, 1, 0),
-        (0.9, 11_250, False, 1, 0.1),
-        (0.9, 15_000, False, 1, 0),
-        (0.9, 0, True, 1, 0),
-        (0.9, 0, False, 0, 0),  # Exploring without the task's reward.
+        (0.98, 0, False, 1, 0.4),
+        (0.925, 0, False, 1, 0.2),
+        (0.89, 0, False, 1, 0),
+        (0.98, 11_250, False, 1, 0.2),
+        (0.98, 15_000, False, 1, 0),
+        (0.98, 0, True, 1, 0),
+        (0.98, 0, False, 0, 0),  # Exploring without the task's reward.
     ],
 )
 def test_the_bonus_gives_way_to_the_reward_itself(faint, updates, cloning, task, weight):
     config = small_config(f"learner.rewards.task={task}").learner
     paid = magnitude_weight(config, torch.tensor(faint), torch.tensor(updates), cloning)
-    assert paid == pytest.approx(weight)
+    assert paid == pytest.approx(weight, rel=1e-3)
 
 
 def faint_batch(learner, terminates):
@@ -63,7 +69,7 @@ def faint_batch(learner, terminates):
 
 @pytest.mark.parametrize("terminates", [False, True])
 def test_it_is_paid_only_where_no_episode_terminates(terminates):
-    learner = make_learner("learner.rewards.rate=1")
+    learner = make_learner("learner.rewards.rate=1", "learner.rewards.faint_share=0.3")
     for update in range(3):
         result = learner.update(faint_batch(learner, terminates), learner.noise(update))
     assert (result.metrics["actor/magnitude_weight"] > 0) != terminates
