@@ -52,7 +52,7 @@ def no_old_autograd_nodes_at_a_capture(learner):
     assert survivors == [0]
 
 
-@pytest.mark.parametrize(("recipe", "graphs"), [("fast", 14), ("v1", 11), ("v3", 12)])
+@pytest.mark.parametrize(("recipe", "graphs"), [("fast", 15), ("v1", 11), ("v3", 12)])
 def test_each_stage_is_one_graph_that_is_traced_once(recipe, graphs):
     eager, compiled = (
         awaken(make_learner(f"recipe={recipe}", spaces=MIXED_SPACES)) for _ in range(2)

@@ -56,12 +56,12 @@ def test_the_fused_update_equals_the_plain_one(recipe, spaces):
 
 
 @pytest.mark.parametrize("spaces", [STATE_SPACES, WITH_CHOICES])
-def test_the_default_update_is_thirteen_programs(spaces):
+def test_the_default_update_is_fourteen_programs(spaces):
     """Six are the critic's losses and means. All but three run both forward and back."""
     learner, _ = twins(spaces=spaces)
     with counting_kernel_calls() as run:
         learner.update(random_batch(learner), learner.noise(0))
-    assert run.call_count == 23
+    assert run.call_count == 25
 
 
 def test_a_users_module_runs_in_torch_beside_the_fused_ones():

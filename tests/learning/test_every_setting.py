@@ -29,6 +29,7 @@ READING = ("data.columns.", "data.observed", "data.unit_actions")
 OTHER = {
     "model.encoders": {"place": "own_parts:awkward_encoder"},
     "learner.terms": {"own": {"factory": "own_parts:FeatureSize"}},
+    "model.vector.history_limit": 0.1,
     "learner.held_below": 1e-6,
     "learner.real_steps": 1,
     "learner.held_updates": 1000,
@@ -83,7 +84,7 @@ CONTEXTS = {
     "logs": (*toy("Mixed"), "data.path=logs", "data.updates=2", "data.clone_updates=30"),
     "faint": (
         *("env=gym", "env.factory=benchmarks.known_answers:Kite", "learner.rewards.rate=1"),
-        "learner.rewards.faint_share=0.1",
+        *("learner.rewards.faint_share=0.1", "learner.rewards.faint_spread=0.01"),
     ),
     "goals": ("env=gym", "env.factory=goal_envs:Walk", "env.instances=many", "frames=64"),
 }
@@ -146,7 +147,8 @@ def outcome(folder):
             launch.train(config, StopSignal(), time.monotonic())
             tensors = load_newest(run_dir).tensors()
             assert tensors["skips"] == 0 < tensors["optimiser.model.steps"]
-            weights = [x.flatten() for key, x in tensors.items() if key.endswith(".weight")]
+            # In a fixed order, as sorting alone would leave that of 0 and -0 to chance.
+            weights = [tensors[key].flatten() for key in sorted(tensors) if key.endswith(".weight")]
             score = values(read_metrics(run_dir), "eval/return")[-1]
             known[name] = torch.cat(weights).sort().values.numpy().tobytes(), score
         return known[name]
