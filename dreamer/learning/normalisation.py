@@ -107,6 +107,27 @@ def with_scaled_rewards(
     return window, statistics
 
 
+def with_values_kept(
+    agent: Agent, config: LearnerConfig, statistics: Statistics, discount: Tensor | float
+) -> Statistics:
+    """Converts the critic's baseline and unit to the rewards' new scale, as PopArt does.
+
+    Otherwise values swell with a growing unit. The critic then lowers them where the actor goes,
+    and the actor flees to wherever they are still too high. That takes a policy far better than
+    the replayed ones. Short of that, the swelling is slight and speeds learning, so it is left.
+    """
+    if not (config.scale_rewards and config.baseline_rate and config.rewards.task):
+        return statistics
+    old = RewardScale(*agent.world.reward_scale)
+    factor, shift = old.conversion(RewardScale(*statistics["world.reward_scale"]), discount)
+    share = ((1 - discount) * agent.baseline.abs() - config.kept_beyond).clamp(0, 1)
+    factor, shift = 1 + share * (factor - 1), share * shift
+    return statistics | {
+        "baseline": factor * statistics["baseline"] + config.rewards.task * shift,
+        "return_range": factor * statistics.get("return_range", agent.return_range),
+    }
+
+
 def discount(config: LearnerConfig, start_share: Tensor, terminal_share: Tensor) -> Tensor | float:
     """The one that is set, or one that sees to the end of episodes that terminate.
 

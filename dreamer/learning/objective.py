@@ -12,7 +12,11 @@ from dreamer.learning.agent import Agent
 from dreamer.learning.constraint import ConstraintTerms
 from dreamer.learning.execution import Execution
 from dreamer.learning.magnitude import Magnitude, need
-from dreamer.learning.normalisation import with_observation_statistics, with_scaled_rewards
+from dreamer.learning.normalisation import (
+    with_observation_statistics,
+    with_scaled_rewards,
+    with_values_kept,
+)
 from dreamer.learning.window import Gather, Window, read_window
 from dreamer.learning.world_model import Steps
 from dreamer.maths.returns import return_scale, updated_return_range
@@ -222,6 +226,7 @@ class Objective:
             weight = batch["cloning"][:, 0] * ~window.is_last
             losses["cloning"] = weight * self.cloning_loss(*rows).view(by_window)
 
+        statistics = with_values_kept(agent, config, statistics, window.discount)
         means = {name: loss.mean() for name, loss in losses.items()}
         total = torch.stack([agent.loss_weights[name] * x for name, x in means.items()]).sum()
         metrics |= {f"loss/{name}": x.detach() for name, x in (means | {"total": total}).items()}

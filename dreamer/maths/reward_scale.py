@@ -34,6 +34,15 @@ class RewardScale(NamedTuple):
         """
         return -self.terminates * self.level(discount)
 
+    def conversion(self, new: "RewardScale", discount: Tensor | float) -> tuple[Tensor, Tensor]:
+        """The factor, and then the shift, that turn a value in this scale into one in the `new`.
+
+        Until rewards have differed there is no unit, and values hold only bonuses.
+        """
+        known = self.batches > 0
+        shift = (self.centre - new.centre) / new.unit / (1 - discount + 1e-12)
+        return torch.where(known, self.unit / new.unit, 1), torch.where(known, shift, 0)
+
     def largest(self, rows: int, rate: float, sparse: Tensor) -> Tensor:
         """The most units that one of the next batch's `rows` can be, as it widens the spread."""
         weight = self._share(rate) / rows

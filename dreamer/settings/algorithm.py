@@ -274,6 +274,7 @@ class LearnerConfig:
     held_power: Positive = setting(100, "unless this power of the unrewarded share is near 1")
     scale_returns: bool = setting(True, "divide advantages by the running spread of returns")
     baseline_rate: Fraction = setting(0.2, "how fast the level of all values follows; 0 for none")
+    kept_beyond: NonNegative = setting(3, "in rewards a step: a larger level keeps its worth")
     centring: Fraction = setting(0.02, "least share of its median that the critic's targets lose")
     slow_critic_rate: Fraction = setting(0.1, "how fast the slow critic follows; 0 for none")
     average_rate: Fraction = setting(0.01, "how fast the evaluated weights follow; 0 for at once")

@@ -118,6 +118,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.outcomes_from": "state",
     "model.actor.longest_hold": 0,
     "learner.baseline_rate": 0.0,
+    "learner.kept_beyond": 3.0,
     "learner.centring": 0.02,
     "learner.reward_gradient": 0.1,
     "learner.held_share": 0.5,

@@ -31,6 +31,7 @@ OTHER = {
     "learner.terms": {"own": {"factory": "own_parts:FeatureSize"}},
     "model.vector.history_limit": 0.1,
     "learner.held_below": 1e-6,
+    "learner.kept_beyond": 0,
     "learner.real_steps": 1,
     "learner.held_updates": 1000,
     "learner.held_power": 0.01,

@@ -51,6 +51,7 @@ ENTROPY, ENTROPY_TARGET, CHOICE_ENTROPY, ALPHA_RATE, ACTOR_MIN_STD = 0.005, -1.5
 BONUS, FADING_POWER, BARRIER = 0.3, 6, 1
 PER_NAT, NATS_FLOOR, FAINT_SHARE, FAINT_SPREAD = 0.4, 0.8, 0.9, 3
 HELD_SHARE, HELD_UPDATES, HELD_BELOW, HELD_POWER = 0.5, 500, 8, 100
+KEPT_BEYOND = (3, 4)
 
 THUMBNAIL_MOMENTS = "world.encoder.thumbnails.moments"
 BACKGROUND = "world.encoder.keypoints.background"
@@ -313,6 +314,7 @@ class Task:
         self.sequel_reward = (batch["sequel_reward"] - centre) / unit
         # After a termination the environment pays 0 for ever.
         self.afterlife = terminates * (0 - centre) / unit / (1 - self.discount)
+        self.centre, self.unit = centre, unit
 
         self.statistics = {
             "batches": w["batches"] + 1,
@@ -512,6 +514,21 @@ def replay_value(net, batch, states, imagined, task):
     return torch.stack(losses), BASELINE_RATE * WEIGHTS["replay_value"] * share * excess
 
 
+def in_the_new_scale(w, statistics, task):
+    """The critic's level and unit, by way of the environment's own units."""
+    centre, spread, count, terminates = w["world.reward_scale"].tolist()
+    share = np.interp(abs(w["baseline"]) * (1 - task.discount), KEPT_BEYOND, [0, bool(count)])
+    if not share:
+        return {}
+    unit = max(spread, (LEAST_UNIT + LEAST_UNIT_WITH_ENDINGS * terminates) * abs(centre))
+    level = unit * statistics["baseline"] + centre / (1 - task.discount)
+    converted = {
+        "baseline": (level - task.centre / (1 - task.discount)) / task.unit,
+        "return_range": unit * statistics["return_range"] / task.unit,
+    }
+    return {key: towards(statistics[key], value, share) for key, value in converted.items()}
+
+
 class Expected:
     """All that one update should compute from the learner's present state."""
 
@@ -546,6 +563,7 @@ class Expected:
         behaviour, returns, statistics, metrics = imagine(net, starts, alive, noise, task)
         world["replay_value"], step = replay_value(net, batch, states, returns, task)
         statistics["baseline"] = statistics["baseline"] + step
+        statistics |= in_the_new_scale(w, statistics, task)
 
         self.weights, self.losses = w, world | behaviour
         self.statistics = statistics | task.statistics | noise_statistics(net, batch)
@@ -675,6 +693,7 @@ def test_backward_gives_every_loss_statistic_and_gradient(learner, late):
         batch["reward"].clamp_(min=1)
     if late == "faint":
         learner.agent.magnitude.faint.fill_(0.94)
+        learner.agent.baseline.fill_(360)
         batch["reward"].copy_((2 - 2 * batch["reward"] + 0.1 * batch["vector"][..., 0]).exp())
         batch["reward"][:, ::3] *= 1e-6
     expected = Expected(learner, batch, noise)

@@ -16,6 +16,7 @@ from support import (
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
 from dreamer.learning.agent import Agent
+from dreamer.learning.normalisation import with_values_kept
 from dreamer.learning.objective import Noise
 from dreamer.runs.tensor_files import read_tensors, write_tensors
 
@@ -42,6 +43,33 @@ def test_a_first_prize_beyond_the_windows_leaves_the_values_near(prize):
     batch["sequel_reward"][2, 0] = prize
     learner.update(batch, learner.noise(0))
     assert 0 < learner.agent.baseline < 1
+
+
+@pytest.mark.parametrize(
+    ("task", "batches", "level", "new_level", "new_spread"),
+    [
+        (1, 1, 50, 20, 4),  # 50 units of 2 above 3 / (1 - 0.9) are 20 of 4 above 5 / (1 - 0.9).
+        (1, 1, -50, -30, 4),
+        (2, 1, 50, 15, 4),
+        (1, 1, 35, (35 + 12.5) / 2, 6),  # Half way into the range in which levels are kept.
+        (1, 1, 30, 30, 8),
+        (1, 0, 50, 50, 8),  # There was no unit yet.
+        (0, 1, 50, 50, 8),  # Values hold only bonuses.
+    ],
+)
+def test_large_values_keep_their_worth_when_the_rewards_scale_moves(
+    task, batches, level, new_level, new_spread
+):
+    learner = make_learner(f"learner.rewards.task={task}")
+    learner.agent.world.reward_scale.copy_(torch.tensor([3, 2, batches, 0]))
+    moved = {
+        "world.reward_scale": torch.tensor([5, 4, batches + 1.0, 0]),
+        "baseline": learner.agent.baseline.fill_(level),
+        "return_range": torch.tensor([6.0, 14.0]),
+    }
+    kept = with_values_kept(learner.agent, learner.config, moved, discount=0.9)
+    assert kept["baseline"].item() == pytest.approx(new_level)
+    assert kept["return_range"].diff().item() == pytest.approx(new_spread)
 
 
 def acting(learner):
