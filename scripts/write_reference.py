@@ -50,6 +50,8 @@ def default(value: Any, hint: Any) -> str:
         return f"`{plain}` ({', '.join(sized)})"
     if found := re.fullmatch(r"\$\{when:\$\{(.*)\},(.*),(.*)\}", str(value)):
         return f"`{found[2]}` with `{found[1]}`, else `{found[3]}`"
+    if found := re.fullmatch(r"\$\{at_size:(.*),(.*),(.*)\}", str(value)):
+        return f"`{found[2]}` with `size={found[1]}`, else `{found[3]}`"
     if value is None and NoneType not in get_args(hint):
         return "Required"
     return "`" + json.dumps(value).replace('"', "") + "`"

@@ -83,7 +83,7 @@ learner:
   slow_critic_rate: 0.02
   baseline_rate: 0
   average_rate: 0
-  rewards: {task: 1, disagreement: 0, fading: false}
+  rewards: {task: 1, disagreement: 0, fading: false, fading_updates: 15000}
   weights:
     vector: 1
     category: 1

@@ -34,6 +34,11 @@ def per_size(*values: float) -> str:
     return f"${{per_size:{','.join(map(str, values))}}}"
 
 
+def at_size(size: str, then: float, otherwise: float) -> str:
+    """Unlike `per_size`, it also serves a recipe that has other sizes."""
+    return f"${{at_size:{size},{then},{otherwise}}}"
+
+
 def when(key: str, then: float | str, otherwise: float | str) -> str:
     """A default that depends on whether another setting is true, or not 0."""
     return f"${{when:${{{key}}},{then},{otherwise}}}"
@@ -195,7 +200,9 @@ class RewardWeights:
     caution: NonNegative = setting(2, "offline, the penalty on disagreement above the logs' level")
     fading: bool = setting(True, "pay the disagreement only while the task pays for almost nothing")
     fading_power: NonNegative = setting(6, "of the share of such steps, by which it is multiplied")
-    fading_updates: Count = setting(15_000, "after rewards first differ, by which bonuses end")
+    fading_updates: Count = setting(  # 120k steps at each size, since a search needs new data.
+        at_size("1m", 30_000, 15_000), "after rewards first differ, by which bonuses end"
+    )
     magnitude: NonNegative = setting(
         when("model.magnitude_width", 0.4, 0),
         "for each nat of a reward, while nearly all are faint",

@@ -238,6 +238,10 @@ def _per_size(*values: Any, _root_: Any) -> Any:
     return values[(None, *FAST_SIZES).index(size)]
 
 
+def _at_size(size: str, then: Any, otherwise: Any, *, _root_: Any) -> Any:
+    return then if str(_root_.size).lower() == size else otherwise
+
+
 def _per_obs(state: Any, pixels: Any, *, _root_: Any) -> Any:
     return state if str(_root_.env.obs).lower() == "state" else pixels
 
@@ -254,5 +258,5 @@ def _when(condition: Any, then: Any, otherwise: Any) -> Any:
     return then if condition else otherwise
 
 
-for _resolver in (_sized, _per_size, _per_obs, _per_suite, _per_game, _when):
+for _resolver in (_sized, _per_size, _at_size, _per_obs, _per_suite, _per_game, _when):
     OmegaConf.register_new_resolver(_resolver.__name__[1:], _resolver, replace=True)

@@ -130,9 +130,9 @@ def _checked(settings: dict[str, Any]) -> Config:
 
 def _check_size_matters(composed: DictConfig) -> None:
     """A recipe file takes a size only by using it in its widths."""
-    resized = copy.deepcopy(composed)
-    resized.size = "12m" if str(composed.size).lower() == "1m" else "1m"
-    if resolve(resized) | {"size": None} == resolve(composed) | {"size": None}:
+    small, large = copy.deepcopy(composed), copy.deepcopy(composed)
+    small.size, large.size = "12m", "50m"  # At 1m, a default of `at_size` differs too.
+    if resolve(small) | {"size": None} == resolve(large) | {"size": None}:
         raise DreamerError(f"recipe={composed.recipe} has one size only; drop size.")
 
 

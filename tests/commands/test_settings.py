@@ -74,6 +74,7 @@ def test_names_ignore_case_and_paths_are_taken_literally(monkeypatch, tmp_path):
         ("env.obs=pixel", "Did you mean 'pixels'"),
         ("recipe=v3 size=13m", "size cannot be '13m'"),
         ("recipe=v1 size=12m", "recipe=v1 has one size only"),
+        ("recipe=v1 size=1m", "recipe=v1 has one size only"),
         ("size=200m", "size cannot be '200m' with recipe=fast"),
         ("frames=0", "frames must be at least 1"),
         ("frames=1.5", "frames must be a whole number"),
@@ -277,6 +278,13 @@ def test_what_a_users_file_lacks_has_todays_default(tmp_path):
     assert load_config(["size=12m", "recipe=mine"], [str(tmp_path)]) == default
     alone = Composer(Config, "alone", ["size=12m", "learner.horizon=5"], [str(tmp_path)])
     assert settle(alone.compose_one()) == default
+
+
+@pytest.mark.parametrize("size", ["null", "1M", "12m", "50m"])
+def test_bonuses_last_as_many_steps_at_every_size(size):
+    config = load_config([f"size={size}"])
+    steps_per_update = config.learner.batch_size * config.learner.length / config.train_ratio
+    assert config.learner.rewards.fading_updates * steps_per_update == 120_000
 
 
 def test_stored_settings_follow_what_was_added_and_removed():

@@ -135,6 +135,10 @@ def test_a_copy_of_a_released_recipe_file_keeps_its_values_and_gains_todays_defa
     assert run_curves([run_dir], "frames", "loss/total")
 
 
+def test_a_copy_of_v3_takes_the_sizes_that_the_default_recipe_lacks():
+    assert load_config(["recipe=v3", "size=200m"], [str(STORED)]).model.rssm.recurrent == 8192
+
+
 @pytest.mark.parametrize("stored", RELEASED[:1], indirect=True)
 def test_a_later_key_gets_the_old_behaviour_and_not_its_default(stored):
     assert load_config().env.action_mask == "auto"
