@@ -100,8 +100,7 @@ class CsvFile:
             ):
                 yield text
         except UnicodeError:
-            kind = Misfit if self._config.named else NoEpisodes
-            raise kind("it is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+            raise Misfit("it is not UTF-8 text. Save it as 'CSV UTF-8', or move it away.") from None
         except csv.Error as error:
             raise Misfit(f"it is not CSV ({error}). Look for a stray quote.") from None
 
@@ -110,9 +109,14 @@ class ParquetFile:
     def __init__(self, file: Path, config: ColumnsConfig) -> None:
         self._file, self._config = file, config
         with opened_parquet(file) as opened:
-            self.rows, schema = opened.metadata.num_rows, opened.schema_arrow
-        self.columns = choose_columns(schema.names, config)
-        self.nbytes = CELL_BYTES * self.rows * len(self.columns.used)
+            metadata, schema = opened.metadata, opened.schema_arrow
+        self.rows, self.columns = metadata.num_rows, choose_columns(schema.names, config)
+        used = tuple(f"{schema.names[index]}." for index in self.columns.used)
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+        # A cell may hold a list, whose values are stored under a longer path.
+        values = (each.num_values for each in chunks if f"{each.path_in_schema}.".startswith(used))
+        self.nbytes = CELL_BYTES * sum(values)
         _check_time(self.columns, [str(t).startswith("timestamp") for t in schema.types], config)
 
     def read(self) -> Table:

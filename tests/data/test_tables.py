@@ -187,6 +187,23 @@ def test_a_pattern_that_gives_two_files_other_orders(tmp_path):
         read(tmp_path, *OFFLINE, "data.columns.observations=t_*")
 
 
+def test_a_table_in_another_encoding_is_not_left_out_of_its_folder(tmp_path):
+    content = "obs,action,note\n" + "1,0.5,°C\n2,0.25,°C\n" * 20
+    write(write(tmp_path, content), content.encode("cp1252"), "second.csv")
+    with pytest.raises(DreamerError, match=r"second\.csv: it is not UTF-8"):
+        read(tmp_path, *OFFLINE)
+
+
+def test_lists_in_a_table_count_towards_its_memory_if_they_are_read(tmp_path, monkeypatch):
+    values, file = np.random.default_rng(0).random((200, 100)), tmp_path / "log.parquet"
+    columns = {"obs": list(values), "level": values[:, 0], "action": values[:, 1]}
+    pd.DataFrame(columns).to_parquet(file, row_group_size=50)
+    monkeypatch.setattr("dreamer.data.loading.memory_limit", lambda: 2 * values.nbytes)
+    assert len(read(file, *OFFLINE, "data.columns.observations=level")[0]) == 200
+    with pytest.raises(DreamerError, match="of memory to read"):
+        read(file, *OFFLINE)
+
+
 def test_a_table_is_refused_where_its_text_would_fit_and_its_numbers_not(tmp_path, monkeypatch):
     (file := tmp_path / "log.csv").write_text("obs,action\n" + "1,0.5\n2,0.25\n" * 500)
     monkeypatch.setattr("dreamer.data.loading.memory_limit", lambda: 6 * file.stat().st_size)
