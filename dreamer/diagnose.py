@@ -20,6 +20,7 @@ from dreamer.diagnosis.page import conclusion, page, shown
 from dreamer.diagnosis.verdict import checks, culprit
 from dreamer.envs.reward_function import reward_function_of
 from dreamer.learning.agent import Agent
+from dreamer.models.clone import Clone
 from dreamer.records import allocate_columns, numpy_views
 from dreamer.replay.buffer import rewards_at
 from dreamer.runs.checkpoints import Checkpoint, Choice, load_for_use
@@ -58,6 +59,17 @@ def opened(checkpoint: Checkpoint) -> tuple[Config, Agent]:
     return dataclasses.replace(config, model=model, learner=learner), agent
 
 
+def is_cloning(checkpoint: Checkpoint) -> bool:
+    """Whether its batches held the actor to the logs, as `MixedReplay` marks them."""
+    data, tensors = checkpoint.config.data, checkpoint.tensors()
+    if data.path and not checkpoint.content["counters"]["steps"]:
+        return True
+    if not data.cloning or "agent.clone.in_charge" not in tensors:
+        return False
+    clone = restored(lambda: Clone(checkpoint.spaces), tensors, "agent.clone.")
+    return bool(clone.in_charge) and clone.predicts_logs
+
+
 def play(
     config: Config, spaces: Spaces, agent: Agent, behaviour: Behaviour, steps: int, seed: int
 ) -> dict[str, torch.Tensor]:
@@ -93,7 +105,7 @@ def main() -> None:
     # Sampled actions are the policy that the critic has learnt to judge.
     rows = play(config, checkpoint.spaces, agent, "sample", steps, seed)
     others = play(config, checkpoint.spaces, agent, "explore", steps, seed + 1) if random else None
-    measures = measure(agent, config.learner, rows, others, seed)
+    measures = measure(agent, config.learner, rows, others, seed, is_cloning(checkpoint))
     bands = calibration(agent.world, Uncertainty(agent.world, checkpoint, settings.trust), rows)
     returns = [row["episode/return"] for row in metrics if "episode/return" in row]
     found = checks(measures, returns, config.learner.horizon)

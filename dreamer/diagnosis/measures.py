@@ -63,9 +63,17 @@ class Measures(NamedTuple):
 
 @torch.no_grad()
 def measure(
-    agent: Agent, config: LearnerConfig, rows: Rows, random_rows: Rows | None, seed: int
+    agent: Agent,
+    config: LearnerConfig,
+    rows: Rows,
+    random_rows: Rows | None,
+    seed: int,
+    cloning: bool = False,
 ) -> Measures:
-    """This agent has played `rows`, and watched random actions in `random_rows`."""
+    """This agent has played `rows`, and watched random actions in `random_rows`.
+
+    While it is `cloning`, it is paid no bonus that fades.
+    """
     actor, generator = agent.actor, torch.Generator().manual_seed(seed)
     through_dynamics = config.actor_gradient == "dynamics" and actor.continuous
     spread = config.imagination_noise if through_dynamics else 1
@@ -75,7 +83,7 @@ def measure(
     noise = actor.noise((len(features),), generator)
     choices = torch.tensor([2] * actor.continuous + list(actor.classes))
     return Measures(
-        _returns(agent, config, rows, states, spread, generator),
+        _returns(agent, config, rows, states, spread, cloning, generator),
         _open_loop(agent, config, rows, states),
         foresee(agent.world, rows, spread, generator),
         foresee(agent.world, random_rows, spread, generator) if random_rows else None,
@@ -122,6 +130,7 @@ def _returns(
     rows: Rows,
     states: State,
     spread: float,
+    cloning: bool,
     generator: torch.Generator,
 ) -> Returns:
     world, scale, task = agent.world, RewardScale(*agent.world.reward_scale), config.rewards.task
@@ -133,11 +142,11 @@ def _returns(
         """The critic has learnt whatever the actor is paid."""
         paid: Tensor | float = 0
         if config.rewards.magnitude:
-            weight = magnitude_weight(config, agent.magnitude.faint, scale.batches, cloning=False)
+            weight = magnitude_weight(config, agent.magnitude.faint, scale.batches, cloning)
             paid = weight * heads.magnitude
         if config.rewards.disagreement and (mean := agent.ensemble.mean_disagreement):
             paid = paid + intrinsic_reward(
-                config, heads.disagreement, mean, agent.unrewarded, scale.batches, cloning=False
+                config, heads.disagreement, mean, agent.unrewarded, scale.batches, cloning
             )
         return paid
 

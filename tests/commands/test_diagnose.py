@@ -187,6 +187,24 @@ def test_an_offline_runs_history_is_drawn_against_updates(tmp_path, monkeypatch,
     assert (surprise.get_xlabel(), surprise.lines[0].get_xdata()[-1]) == ("updates", 3)
 
 
+def test_a_run_on_logs_is_not_credited_with_a_bonus_that_it_was_not_paid(
+    tmp_path, monkeypatch, probing_here
+):
+    task = (*toy("Counter"), "collector=inline", "env.instances=many")
+    train_here(logs := tmp_path / "logs", *task, "frames=100", "train_ratio=0")
+    train_here(run := tmp_path / "run", *task, "frames=0", f"data.path={logs}", "data.updates=3")
+    assert not diagnose.is_cloning(load_newest(logs))
+    monkeypatch.setattr(diagnose, "page", lambda *_: "")
+
+    def real_return():
+        printed = run_main(diagnose, f"run_dir={run}", "steps=40")
+        return json.loads(printed.splitlines()[-1])["real_return"]
+
+    diagnosed = real_return()
+    monkeypatch.setattr("dreamer.diagnosis.measures.intrinsic_reward", lambda *_: 0)
+    assert diagnosed == real_return()
+
+
 @pytest.mark.parametrize(("given", "plays"), [((), 1), (("random=true",), 2)])
 def test_a_run_that_holds_no_random_action_takes_none_unasked(
     given, plays, tmp_path, monkeypatch, probing_here
