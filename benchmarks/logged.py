@@ -118,29 +118,24 @@ class Row(NamedTuple):
     env: str
     make_data: Callable[[str, Path], None]
     length: str
-    target: Callable[[np.ndarray], float]  # From the returns of the data's episodes.
     metric: str = "return"
 
 
 DEMONSTRATED = "frames=30000 eval.every_frames=10000"
 ROWS = {
     "cartpole": Row(
-        "env=cartpole env.task=swingup_sparse",
-        scripted(demonstrators.swing_up, 5),
-        DEMONSTRATED,
-        lambda _: 780,
+        "env=cartpole env.task=swingup_sparse", scripted(demonstrators.swing_up, 5), DEMONSTRATED
     ),
-    "hopper": Row("env=hopper env.task=stand", taught(800, 20, 5), DEMONSTRATED, lambda _: 750),
+    "hopper": Row("env=hopper env.task=stand", taught(800, 20, 5), DEMONSTRATED),
     "fetch": Row(
         "env=gym env.factory=demonstrators:fetch_push env.instances=many",
         scripted(demonstrators.push, 10),
         "frames=40000 eval.every_frames=10000 eval.episodes=50",
-        lambda _: 0.95,
         "is_success",
     ),
-    "walker-replay": Row("env=walker", half_way, OFFLINE, lambda _: 600),
-    "cheetah-expert": Row("env=cheetah", taught(0, 100, 100), OFFLINE, lambda r: 0.9 * r.mean()),
-    "walker-random": Row("env=walker", at_random, OFFLINE, lambda _: 350),
+    "walker-replay": Row("env=walker", half_way, OFFLINE),
+    "cheetah-expert": Row("env=cheetah", taught(0, 100, 100), OFFLINE),
+    "walker-random": Row("env=walker", at_random, OFFLINE),
 }
 
 
@@ -179,7 +174,7 @@ def table_line(name: str, options: argparse.Namespace) -> str:
     config = load_config([*row.env.split(), f"data.path={data}"])
     source = open_source(config)
     returns = whole_returns(read_source(source, config, source.describe()[0]))
-    cells = [name, f"{len(returns)}", f"{returns.mean():.0f}", f"{row.target(returns):.3g}"]
+    cells = [name, f"{len(returns)}", f"{returns.mean():.0f}"]
     for method in options.methods:
         if method == "none" and row.length == OFFLINE:  # Offline, no data is no learning.
             cells.append("")
@@ -211,7 +206,7 @@ def main() -> None:
         lines = [table_line(name, options) for name in options.rows]
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command continues.")
-    titles = ["Row", "Episodes", "Their return", "Target", *options.methods]
+    titles = ["Row", "Episodes", "Their return", *options.methods]
     print(f"| {' | '.join(titles)} |", "|---" * len(titles) + "|", *lines, sep="\n")
 
 

@@ -44,7 +44,7 @@ def test_two_logged_benchmarks_in_one_folder_do_each_piece_of_work_once(tmp_path
     monkeypatch.setattr(logged, "logged_values", lambda *_: [7])
 
     def benchmark(_):
-        logged.prepare_data(logged.Row("data", slowly, "", max), tmp_path / "data/hopper")
+        logged.prepare_data(logged.Row("data", slowly, ""), tmp_path / "data/hopper")
         return logged.measure("hopper", "logged", 1, tmp_path, [])
 
     with ThreadPoolExecutor() as pool:
