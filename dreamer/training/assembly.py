@@ -92,6 +92,8 @@ def assemble(plan: Plan, launch: Launch, directory: RunDirectory | None) -> Call
         _restore(learner, checkpoint)
     elif plan.source:
         start_from(plan.source, learner)
+    if config.model.actor.longest_hold:  # The stored share would be used until the next update.
+        learner.agent.actor.held_share.clamp_(max=config.learner.held_share)
     learner.has_logs, contest = plan.logged is not None, None
     if config.data.clones:
         learner.clone = Clone(spaces).to(plan.placement.device)

@@ -1,10 +1,11 @@
-"""What a run does about `reward_function`: it relabels rows, and forgets the old reward's scale."""
+"""What a run does about a new reward: it relabels rows, forgets the old scale, and explores."""
 
 import logging
 
 import numpy as np
 import torch
 
+from dreamer.data.tasks import task_of
 from dreamer.envs.reward_function import reward_function_of
 from dreamer.learning.learner import Learner
 from dreamer.maths.reward_scale import RewardScale
@@ -44,7 +45,9 @@ def relabel(
     function = reward_function_of(config, learner.spaces)
     replay.relabel(function.of_rows if function else None)
     changed = replay.rewards_changed or bool(logged and logged.rewards_changed)
-    changed |= bool(source and (function or source.config.reward_function))
+    if source:
+        other_task = task_of(source.config) != task_of(config)
+        changed |= bool(other_task or function or source.config.reward_function)
     if any(learner.ranks.share(changed)):
         _forget_old_reward(learner)
 
@@ -52,11 +55,12 @@ def relabel(
 def _forget_old_reward(learner: Learner) -> None:
     """The heads count in the rewards' own centre and unit, so they keep what still holds.
 
-    The next update replaces those two, which would otherwise take thousands to follow.
+    The next update replaces those two, which would otherwise take thousands to follow. Bonuses
+    and held actions fade with the counts of batches, so they start again too.
     """
     log.info("The rewards have changed, so their scale and the level of values are measured anew.")
     agent = learner.agent
     scale = RewardScale(*agent.world.reward_scale)
     agent.world.reward_scale.copy_(torch.stack(scale._replace(batches=0 * scale.batches)))
-    for statistic in (agent.baseline, agent.value_spread, agent.actor_gradient_norm):
+    for statistic in (agent.baseline, agent.batches, agent.actor_gradient_norm):
         statistic.zero_()

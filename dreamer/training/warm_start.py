@@ -19,8 +19,12 @@ def find_source(config: Config, spaces: Spaces) -> Checkpoint | None:
 
 
 def start_from(source: Checkpoint, learner: Learner) -> None:
-    """Optimisers start afresh, and so does a term of the objective that the source lacks."""
+    """Optimisers start afresh, and so does a term that the source lacks or has at another width."""
     stored, live = tensors_for(learner, source), learner.agent.state_dict(prefix="agent.")
+    for name, term in learner.agent.terms.items():
+        own = term.state_dict(prefix=f"agent.terms.{name}.")
+        if any(stored.get(key, tensor).shape != tensor.shape for key, tensor in own.items()):
+            stored |= own
     live = {key: tensor for key, tensor in live.items() if key in stored or "terms." not in key}
     check_tensors(stored, live)
     for key, tensor in live.items():

@@ -12,6 +12,7 @@ import dreamer
 from dreamer import evaluate, export
 from dreamer.collection import evaluation
 from dreamer.errors import DreamerError
+from dreamer.maths.reward_scale import RewardScale
 from dreamer.models.controller import Controller
 from dreamer.runs.checkpoints import load_newest, weights_of
 from dreamer.runs.networks import restored
@@ -109,7 +110,12 @@ def test_init_from_gives_a_new_run_the_weights_and_nothing_else(scored, tmp_path
     tensors, theirs = load_newest(tmp_path).tensors(), load_newest(source).tensors()
     fresh = weights_of(tensors).keys() - theirs.keys()
     assert fresh and all("ensemble" in key for key in fresh)
-    networks = {key: tensor for key, tensor in theirs.items() if key.startswith("agent.")}
+    reward = ("agent.world.reward_scale", "agent.batches", "agent.baseline", "agent.actor_gradient")
+    networks = {
+        key: tensor
+        for key, tensor in theirs.items()
+        if key.startswith("agent.") and not key.startswith(reward)
+    }
     assert_identical({key: tensors[key] for key in networks}, networks)
     assert_identical(flat(run.policy()), live_weights(source))
     assert (tensors["optimiser.model.steps"], run.metrics()[-1]["updates"]) == (0, 0)
@@ -118,6 +124,48 @@ def test_init_from_gives_a_new_run_the_weights_and_nothing_else(scored, tmp_path
         run.policy("best")
     gone = {"frames": 150, "init_from": tmp_path / "gone"}  # A resume has its own weights.
     assert dreamer.fit("toy_envs:Counter-v0", tmp_path, settings=gone).metrics()[-1]["updates"]
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    path = tmp_path_factory.mktemp("counter")
+    return dreamer.fit("toy_envs:Counter-v0", path, settings=SMALL | {"frames": 150}).path
+
+
+def started_from(source, run_dir, changes):
+    """The tensors before any update."""
+    settings = SMALL | {"init_from": source, "frames": 40} | changes
+    dreamer.fit("toy_envs:Counter-v0", run_dir, settings=settings)
+    return load_newest(run_dir).tensors()
+
+
+@pytest.mark.parametrize("changes", [{}, {"env.wrappers": ["own_envs:Doubled"]}])
+def test_init_from_searches_anew_only_on_another_task(counter, tmp_path, changes):
+    def counts(tensors):
+        return [tensors["agent.batches"], RewardScale(*tensors["agent.world.reward_scale"]).batches]
+
+    theirs = counts(load_newest(counter).tensors())
+    assert all(theirs)
+    assert counts(started_from(counter, tmp_path, changes)) == ([0, 0] if changes else theirs)
+
+
+def test_a_term_at_another_width_starts_afresh(counter, tmp_path):
+    tensors = started_from(counter, tmp_path, {"model.ensemble.width": 7})
+    theirs = load_newest(counter).tensors()
+    assert theirs["agent.terms.ensemble.mean_disagreement"] > 0
+    assert tensors["agent.terms.ensemble.mean_disagreement"] == 0
+    kept = {key: tensor for key, tensor in theirs.items() if key.startswith("agent.terms.magn")}
+    assert kept
+    assert_identical({key: tensors[key] for key in kept}, kept)
+
+
+def test_no_action_is_held_from_the_first_step_once_that_is_set(counter, tmp_path):
+    key, none = "agent.actor.held_share", {"learner.held_share": 0, "train_ratio": 0}
+    assert load_newest(counter).tensors()[key] > 0
+    assert started_from(counter, tmp_path / "new", none)[key] == 0
+    resumed = shutil.copytree(counter, tmp_path / "resumed")
+    dreamer.fit("toy_envs:Counter-v0", resumed, settings=none | {"frames": 200})
+    assert load_newest(resumed).tensors()[key] == 0
 
 
 @pytest.mark.parametrize(
