@@ -61,10 +61,12 @@ def opened(checkpoint: Checkpoint) -> tuple[Config, Agent]:
 
 def is_cloning(checkpoint: Checkpoint) -> bool:
     """Whether its batches held the actor to the logs, as `MixedReplay` marks them."""
-    data, tensors = checkpoint.config.data, checkpoint.tensors()
-    if data.path and not checkpoint.content["counters"]["steps"]:
+    data = checkpoint.config.data
+    if not data.path:
+        return False
+    if not checkpoint.content["counters"]["steps"]:
         return True
-    if not data.cloning or "agent.clone.in_charge" not in tensors:
+    if not data.cloning or "agent.clone.in_charge" not in (tensors := checkpoint.tensors()):
         return False
     clone = restored(lambda: Clone(checkpoint.spaces), tensors, "agent.clone.")
     return bool(clone.in_charge) and clone.predicts_logs

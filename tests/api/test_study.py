@@ -110,12 +110,10 @@ def test_init_from_gives_a_new_run_the_weights_and_nothing_else(scored, tmp_path
     tensors, theirs = load_newest(tmp_path).tensors(), load_newest(source).tensors()
     fresh = weights_of(tensors).keys() - theirs.keys()
     assert fresh and all("ensemble" in key for key in fresh)
-    reward = ("agent.world.reward_scale", "agent.batches", "agent.baseline", "agent.actor_gradient")
-    networks = {
-        key: tensor
-        for key, tensor in theirs.items()
-        if key.startswith("agent.") and not key.startswith(reward)
-    }
+    networks = {key: x.clone() for key, x in theirs.items() if key.startswith("agent.")}
+    RewardScale(*networks["agent.world.reward_scale"]).batches.zero_()  # It is another task.
+    for name in ("batches", "baseline", "actor_gradient_norm"):
+        networks[f"agent.{name}"].zero_()
     assert_identical({key: tensors[key] for key in networks}, networks)
     assert_identical(flat(run.policy()), live_weights(source))
     assert (tensors["optimiser.model.steps"], run.metrics()[-1]["updates"]) == (0, 0)
