@@ -10,7 +10,7 @@ from dreamer.learning.exploration import Ensemble
 from dreamer.learning.image_terms import BarlowTwins, Relevance, ThumbnailPrediction
 from dreamer.learning.magnitude import Magnitude
 from dreamer.learning.user_terms import build_user_terms
-from dreamer.learning.world_model import floored_losses, loss_weights
+from dreamer.learning.world_model import loss_weights
 from dreamer.models.actor import Actor
 from dreamer.models.controller import acting_tensors
 from dreamer.models.heads import make_head
@@ -75,7 +75,6 @@ class Agent(nn.Module):
             for name in SCALARS:
                 self.register_buffer(name, torch.zeros(()))
             self.register_buffer("unrewarded", torch.ones(()))
-        self.floored_losses = floored_losses(learner, spaces)
         self.loss_weights = loss_weights(config, learner, spaces)
         if self.constraint is not None:
             self.loss_weights["constraint.cost"] = learner.weights.reward

@@ -274,7 +274,7 @@ class Objective:
         if (gap := losses.get("value_gap")) is not None:
             gap = gap * actor_critic.critic_unit(agent, self.config) ** 2
             losses["value_gap"] = world_model.in_nats(gap, losses["dynamics"], self.gather)
-        for name in agent.floored_losses:
+        for name in ("dynamics", "representation"):
             losses[name] = world_model.with_free_nats(self.config, losses[name])
         losses = {world_model.apart_from_terms(self.config, k): x for k, x in losses.items()}
         losses = {name: x.view(shape) for name, x in losses.items() if agent.loss_weights[name]}

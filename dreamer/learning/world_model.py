@@ -83,16 +83,6 @@ def in_nats(value_gap: Tensor, kl: Tensor, gather: Gather) -> Tensor:
     return value_gap * (nats / (size + LEAST_GAP))
 
 
-def floored_losses(config: LearnerConfig, spaces: Spaces) -> tuple[str, ...]:
-    """The KLs that have free nats.
-
-    A short vector soon brings less news than that in a step. The prior would then stop learning
-    while it is still too blurred to balance a pole in.
-    """
-    short = 0 < spaces.vector_size < config.vector_floor and not spaces.image_channels
-    return ("representation",) if short else ("dynamics", "representation")
-
-
 def with_free_nats(config: LearnerConfig, kl: Tensor) -> Tensor:
     return (kl.mean().expand_as(kl) if config.floor_after_mean else kl).clamp(min=config.free_nats)
 

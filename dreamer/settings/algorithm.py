@@ -241,7 +241,7 @@ class LearnerConfig:
     scale_rewards: bool = setting(True, "centre rewards, and divide by their deviation")
     moments_rate: Fraction = setting(0.002, "how fast observations' and rewards' statistics follow")
     vector_limit: Count | None = setting(24, "a longer vector weighs only as this many values do")
-    vector_floor: Whole = setting(12, "a shorter one as this many, with no free nats for its prior")
+    vector_floor: Whole = setting(12, "and a shorter one as much as this many")
     white_below: Positive = setting(0.2, "a value with no correlation as great counts as noise")
     image_compression: Positive = setting(4, "with images, the factor on weights.representation")
     reward_gradient: Fraction = setting(0.1, "share that reaches h, if h predicts the reward")

@@ -347,14 +347,13 @@ def observe(net, batch, noise, task):
         reward, damped = task.reward[:, t], h.clone()
         damped.register_hook(lambda gradient: REWARD_GRADIENT * gradient)
         final = net.surprise("world.final_reward_head", h, reward)
-        prior_floor = FREE_NATS * ("image" in row or row["vector"].shape[-1] >= VECTOR_FLOOR)
         usual = net.surprise("world.reward_head", damped, reward)
         losses = {
             "gates": net.gates().sum().expand(len(h)),
             "reward": torch.where(row["is_terminal"], final, usual),
             "observed_reward": net.surprise("world.observed_reward_head", state, reward),
             "continuation": -goes_on.log_prob((~row["is_terminal"]).double()),
-            "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=prior_floor),
+            "dynamics": D.kl_divergence(still_posterior, prior).sum(-1).clamp(min=FREE_NATS),
             "representation": D.kl_divergence(posterior, still_prior).sum(-1).clamp(min=FREE_NATS),
         }
         errors = net.guesses(h.detach()) - posterior.loc.detach()
@@ -721,7 +720,7 @@ def test_only_latents_imagined_for_a_gradient_can_get_less_than_unit_noise():
     assert spreads(Spaces((VECTOR,), (CHOICE,)), less) == [1, gumbel, 1]
 
 
-def test_rows_below_the_free_nats_train_only_the_prior_of_a_short_vector(learner):
+def test_only_rows_above_the_free_nats_train_the_latents(learner):
     batch, noise, state = make_batch(learner, 0), learner.noise(0), learner.state_dict()
     # Bring prior and posterior together until the floor cuts through the batch.
     while (expected := Expected(learner, batch, noise)).kl.median() > FREE_NATS:
