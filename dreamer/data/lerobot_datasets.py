@@ -126,7 +126,8 @@ def _episode(
     by_key = {key: cameras[name] for key, name in spelling.items() if name in cameras}
     keys = filter(None, map(standard_key, (*features, *frames.column_names)))
     unread = tuple(key for key in keys if is_excluded(key, config))
-    return replace(from_rows(rows, endings, spelling), cameras=by_key, unread=unread)
+    episodes = from_rows(rows, endings, spelling, after=config.data.observed == "after")
+    return replace(episodes, cameras=by_key, unread=unread)
 
 
 def _facts(feature: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -29,8 +29,8 @@ class Shifts(NamedTuple):
             errors, which = self.later, "later"
             advice = (
                 "If each row holds the action that led to its observation, shift the actions by "
-                "one step, or set data.observed=after. A controller that remembers earlier "
-                "readings can look like this too."
+                "one step. Where there is one observation for each action, data.observed=after "
+                "does that. A controller that remembers earlier readings can look like this too."
             )
         elif _beats(self.earlier, self.logged):
             errors, which = self.earlier, "earlier"

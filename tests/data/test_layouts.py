@@ -268,6 +268,15 @@ def test_lerobot_with_each_picture_in_its_row(tmp_path, version, camera):
     assert "image" not in assert_holds(tmp_path, unpaid, "env.exclude=[images]")
 
 
+def test_lerobot_whose_actions_led_to_their_observations(tmp_path):
+    led = [e | {"observations": np.roll(e["observations"], -1, 0)} for e in PLAYED]
+    save_lerobot(tmp_path, led, 3, "image", rewards=True)
+    expected = [piece(e, 1, 20) for e in PLAYED]
+    pictures = assert_holds(tmp_path, expected, "data.observed=after", "env.image_size=16")["image"]
+    greys = [grey(number, frame) for number in range(6) for frame in range(20)]
+    np.testing.assert_allclose(pictures.mean((1, 2, 3)), greys, atol=3)
+
+
 def test_lerobot_with_rewards_and_of_another_version(tmp_path):
     episodes = [*PLAYED[:5], piece(ENDED[5], 8, 20)]
     save_lerobot(tmp_path, episodes, rewards=True)
