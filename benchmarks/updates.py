@@ -56,6 +56,10 @@ def random_batch(learner: Learner) -> dict[str, torch.Tensor]:
         batch[key].uniform_(-1, 1)
     if "image" in batch:
         batch["image"].random_(256)
+    if steps := learner.config.real_steps:  # Training adds what follows each window.
+        batch |= {f"sequel_{key}": batch[key][:, -1].clone() for key in ("h", "z", "is_terminal")}
+        batch["sequel_reward"] = torch.rand(shape[0], steps)
+        batch["sequel_steps"] = torch.full(shape[:1], float(steps))
     return batch
 
 
