@@ -41,7 +41,7 @@ class Settings:
     trust: bool = setting(False, "lets a run that someone else made run the code that it names")
     steps: Annotated[int, Ge(20), Le(100_000)] = setting(3000, "to play; several episodes' worth")
     random: bool | None = setting(
-        None, "play as many again at random; null does, unless the run is real-time or holds none"
+        None, "play as many again at random; null does, unless real-time or learner.held_share=0"
     )
     seed: Whole = setting(0, "of the episodes, and of what is imagined")
     out: str | None = setting(None, "null writes diagnosis.html into the run directory")
