@@ -107,7 +107,7 @@ def allocate_columns(
 
 
 def numpy_views(rows: TensorDict | Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Arrays over the same memory, which are ten times faster to index than a TensorDict."""
+    """Arrays over the same memory, which are far faster to index than a TensorDict."""
     views = {}
     for key, value in rows.items():
         if not isinstance(value, torch.Tensor):
